@@ -1,0 +1,1 @@
+"""Workloads, the virtual-time fleet, peer rules, live load and reports."""

@@ -1,0 +1,1 @@
+"""Configuration, the `warmroute` command and the Ray Serve application."""

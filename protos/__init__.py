@@ -1,0 +1,1 @@
+"""The contract between processes: heartbeat messages and the block digest."""

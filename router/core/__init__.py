@@ -1,0 +1,1 @@
+"""The scheduling core. It has no I/O and no clock: time is an argument."""

@@ -1,0 +1,31 @@
+"""What a load test sends: sizes, shared prefixes and arrival times, with no text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+class WorkloadError(ValueError):
+    """A workload cannot be built. The message names the cause."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt_tokens: int
+    output_tokens: int
+    # One 64-bit id a block, the last possibly partial. Equal ids mean an equal prefix.
+    blocks: Sequence[int]
+    # At speed 1; speed divides it. None when the request follows another.
+    arrival_s: float | None = None
+    # The index of the earlier request that must end, served or failed, before this one is sent.
+    after: int | None = None
+    # The pause that follows `after`. Speed leaves it alone.
+    delay_s: float = 0.0
+    session: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    name: str
+    block_tokens: int
+    # In the order of their source, which need not be the order of arrival.
+    requests: Sequence[Request]

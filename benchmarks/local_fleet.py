@@ -1,0 +1,88 @@
+"""Run the real `warmroute up` as a child process, for benchmarks and end-to-end tests."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+# -P keeps the working folder off the import path, as the installed command does.
+WARMROUTE = (sys.executable, "-P", "-m", "warmroute.cluster")
+
+
+@dataclass(frozen=True)
+class LocalFleet:
+    url: str
+    process: subprocess.Popen[bytes]
+    output_path: Path
+
+    def output(self) -> str:
+        """All that the command has printed so far."""
+        return self.output_path.read_text(errors="replace")
+
+    def wait_for_output(self, text: str, timeout_s: float = 300) -> None:
+        deadline_s = time.monotonic() + timeout_s
+        while True:
+            over = self.process.poll() is not None or time.monotonic() > deadline_s
+            if text in self.output():
+                return
+            if over:
+                raise RuntimeError(f"`warmroute up` never printed {text!r}:\n{self.output()}")
+            time.sleep(0.05)
+
+    def processes(self) -> list[psutil.Process]:
+        """The command and all that it started: Ray, the router, the workers and their engines."""
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def router_process(self) -> psutil.Process:
+        """The one process that handles requests."""
+        port = int(self.url.rpartition(":")[2])
+        (pid,) = {
+            connection.pid
+            for connection in psutil.net_connections("tcp")
+            if connection.status == psutil.CONN_LISTEN
+            and connection.laddr
+            and connection.laddr.port == port
+        }
+        return psutil.Process(pid)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@contextmanager
+def local_fleet(
+    *arguments: str,
+    port: int | None = None,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    wait: bool = True,
+) -> Iterator[LocalFleet]:
+    """Run `warmroute up ARGUMENTS` until the block ends. With `wait`, enter once it is ready."""
+    port = port or free_port()
+    with tempfile.NamedTemporaryFile(suffix=".log") as output:
+        process = subprocess.Popen(
+            [*WARMROUTE, "up", *arguments, "--port", str(port)],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            cwd=cwd,
+            env=env,
+        )
+        try:
+            fleet = LocalFleet(f"http://127.0.0.1:{port}", process, Path(output.name))
+            if wait:
+                fleet.wait_for_output("Ready at")
+            yield fleet
+        finally:
+            process.terminate()
+            process.wait(60)

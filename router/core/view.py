@@ -1,10 +1,7 @@
 """What a router believes about one worker."""
 
 from warmroute.protos.heartbeat_pb2 import GPU, Heartbeat, Load, WorkerInfo
-
-
-class StreamGap(Exception):
-    """A heartbeat does not follow the last one, so a new snapshot is needed."""
+from warmroute.router.core.residency import StreamGap
 
 
 class WorkerView:

@@ -1,0 +1,196 @@
+"""Runs a workload through a routing policy and a fleet of built-in engines, in virtual time.
+
+A policy learns only what a live router would, and as late: it sees prompts, heartbeats, first
+tokens and ends, but never an output's length in advance, a later request or an engine's state.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count, islice
+from random import Random
+
+from xxhash import xxh3_64_intdigest
+
+from warmroute.benchmarks.clock import Clock
+from warmroute.benchmarks.policies import POLICIES, Policy
+from warmroute.benchmarks.results import Outcome
+from warmroute.benchmarks.virtual_worker import VirtualWorker
+from warmroute.benchmarks.workload import Request, Workload
+from warmroute.protos.heartbeat_pb2 import Heartbeat
+from warmroute.router.core.job import Job, Placement
+from warmroute.workers.engine.batcher import Sequence
+from warmroute.workers.engine.profile import Profile
+
+# From a router's decision until the engine's scheduler has the request.
+DISPATCH_DELAY_S = 0.002
+
+
+def simulate(
+    workload: Workload,
+    policy: str,
+    *,
+    workers: int,
+    speed: float,
+    profile: Profile,
+    timeout_s: float = 300.0,
+    seed: int = 0,
+    on_done: Callable[[], None] | None = None,
+) -> list[Outcome]:
+    """One outcome for each request. A client waits `timeout_s` for its first token."""
+    random = Random(seed)
+    rule = POLICIES[policy].build(Random(random.random()))
+    return VirtualFleet(workload, rule, workers, profile, timeout_s, random, on_done).run(speed)
+
+
+def _home_key(request: Request) -> int:
+    """Stands in for the first user message, which a workload does not mark."""
+    if request.session is not None:
+        return xxh3_64_intdigest(request.session.encode())
+    # The first block is often a system prompt.
+    return request.blocks[:2][-1]
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    index: int
+    job: Job
+    arrival_s: float
+    worker: VirtualWorker | None = None
+    sequence: Sequence | None = None
+    first_token_s: float | None = None
+
+
+class VirtualFleet:
+    def __init__(
+        self,
+        workload: Workload,
+        policy: Policy,
+        workers: int,
+        profile: Profile,
+        timeout_s: float,
+        random: Random,
+        on_done: Callable[[], None] | None = None,
+    ) -> None:
+        self._requests = workload.requests
+        self._block_size = size = workload.block_tokens
+        self._policy = policy
+        self._timeout_s = timeout_s
+        self._on_done = on_done
+        self._clock = clock = Clock()
+        self._workers = {
+            name: VirtualWorker(name, profile, size, clock, random, self._output, self._heartbeat)
+            for name in (f"worker-{number}" for number in range(workers))
+        }
+        self._calls: dict[Job | Sequence, _Call] = {}
+        self._followers: dict[int, list[int]] = defaultdict(list)
+        self._outcomes: dict[int, Outcome] = {}
+        # Output fills blocks too, but a workload's later prompts never repeat it.
+        self._output_digests = count(random.getrandbits(63))
+        self._wake_at_s: float | None = None
+
+    def run(self, speed: float) -> list[Outcome]:
+        for name, worker in self._workers.items():
+            self._policy.observe(name, worker.snapshot(), 0.0)
+        for index, request in enumerate(self._requests):
+            if request.after is None:
+                self._clock.call_at((request.arrival_s or 0.0) / speed, self._arrive, index)
+            else:
+                self._followers[request.after].append(index)
+        self._clock.run()
+        return [self._outcomes[index] for index in range(len(self._requests))]
+
+    def _arrive(self, index: int) -> None:
+        request, size, now_s = self._requests[index], self._block_size, self._clock.now_s
+        digests = list(request.blocks[: request.prompt_tokens // size])
+        job = Job(request.prompt_tokens, {size: digests}, _home_key(request))
+        self._calls[job] = _Call(index, job, now_s)
+        self._clock.call_at(now_s + self._timeout_s, self._time_out, job)
+        self._policy.submit(job, now_s)
+        self._poll()
+
+    def _poll(self) -> None:
+        now_s = self._clock.now_s
+        for decision in self._policy.poll(now_s):
+            call = self._calls[decision.job]
+            if isinstance(decision, Placement):
+                worker = call.worker = self._workers[decision.worker]
+                self._clock.call_at(now_s + DISPATCH_DELAY_S, self._start, call, worker)
+            else:
+                self._end(call, None)
+        wake_at_s = self._policy.wake_at_s
+        if wake_at_s is not None and (self._wake_at_s is None or wake_at_s < self._wake_at_s):
+            self._wake_at_s = wake_at_s
+            self._clock.call_at(max(wake_at_s, now_s), self._wake, wake_at_s)
+
+    def _wake(self, wake_at_s: float) -> None:
+        if wake_at_s == self._wake_at_s:
+            self._wake_at_s = None
+            self._poll()
+
+    def _heartbeat(self, name: str, heartbeat: Heartbeat) -> None:
+        self._policy.observe(name, heartbeat, self._clock.now_s)
+        self._poll()
+
+    def _start(self, call: _Call, worker: VirtualWorker) -> None:
+        if call.job not in self._calls:
+            return
+        request, size = self._requests[call.index], self._block_size
+        if request.prompt_tokens >= worker.batcher.context_tokens:
+            self._fail(call)
+            return
+        digests = list(call.job.digests[size])
+        blocks = (request.prompt_tokens + request.output_tokens) // size
+        digests += islice(self._output_digests, blocks - len(digests))
+        call.sequence = Sequence(request.prompt_tokens, request.output_tokens, digests)
+        self._calls[call.sequence] = call
+        worker.add(call.sequence)
+
+    def _output(self, sequence: Sequence) -> None:
+        call, now_s = self._calls[sequence], self._clock.now_s
+        if call.first_token_s is None:
+            call.first_token_s = now_s
+            self._policy.first_token(call.job, now_s)
+        if sequence.finished:
+            self._policy.finish(call.job, now_s, sequence.cached_tokens, sequence.output_tokens)
+            gaps = sequence.output_tokens - 1
+            outcome = Outcome(
+                request=self._requests[call.index],
+                arrival_s=call.arrival_s,
+                worker=call.worker and call.worker.name,
+                cached_tokens=sequence.cached_tokens or 0,
+                ttft_s=call.first_token_s - call.arrival_s,
+                tpot_s=(now_s - call.first_token_s) / gaps if gaps else None,
+                failed=False,
+            )
+            self._end(call, outcome)
+        self._poll()
+
+    def _time_out(self, job: Job) -> None:
+        call = self._calls.get(job)
+        if call is not None and call.first_token_s is None:
+            if call.worker and call.sequence:
+                call.worker.remove(call.sequence)
+            self._fail(call)
+
+    def _fail(self, call: _Call) -> None:
+        self._policy.finish(call.job, self._clock.now_s)
+        self._end(call, None)
+        self._poll()
+
+    def _end(self, call: _Call, outcome: Outcome | None) -> None:
+        del self._calls[call.job]
+        if call.sequence:
+            del self._calls[call.sequence]
+        self._outcomes[call.index] = outcome or Outcome.failure(
+            self._requests[call.index],
+            call.arrival_s,
+            self._timeout_s,
+            call.worker and call.worker.name,
+        )
+        for index in self._followers.pop(call.index, ()):
+            self._clock.call_at(
+                self._clock.now_s + self._requests[index].delay_s, self._arrive, index
+            )
+        if self._on_done:
+            self._on_done()

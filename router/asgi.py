@@ -1,0 +1,67 @@
+"""The little of ASGI that the router needs: bounded bodies, whole replies and disconnects."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from warmroute.router.errors import ApiError
+
+Scope = Mapping[str, Any]
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[dict[str, Any]], Awaitable[None]]
+Header = tuple[bytes, bytes]
+
+_T = TypeVar("_T")
+
+JSON = b"application/json"
+
+
+async def read_body(scope: Scope, receive: Receive, max_bytes: int) -> bytes | None:
+    """The request's body, or None if the client left before it had sent it all."""
+    for name, value in scope["headers"]:
+        if name == b"content-length" and int(value) > max_bytes:
+            raise _too_large(max_bytes)
+    # Not a list of parts, which a body sent byte by byte would make many times its size.
+    body = bytearray()
+    while (message := await receive())["type"] == "http.request":
+        part: bytes = message.get("body", b"")
+        if len(body) + len(part) > max_bytes:
+            raise _too_large(max_bytes)
+        if not message.get("more_body"):
+            return b"".join((body, part)) if body else part
+        body += part
+    return None
+
+
+def _too_large(max_bytes: int) -> ApiError:
+    message = f"The request body is larger than the limit of {max_bytes:,} bytes."
+    return ApiError(413, message, code="request_too_large")
+
+
+async def respond(
+    send: Send, status: int, body: bytes, headers: Iterable[Header] = (), content_type: bytes = JSON
+) -> None:
+    sized = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *headers]
+    await send({"type": "http.response.start", "status": status, "headers": sized})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T | None:
+    """The result of `work`, or None if the client left, which cancels it. Read the body first."""
+    task = asyncio.current_task()
+    assert task is not None
+
+    async def watch() -> None:
+        await receive()  # After the body, the only message is the disconnect.
+        task.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        return await work
+    except asyncio.CancelledError:
+        # The server may cancel too, and then it must see the cancellation come back.
+        if not watcher.done() or task.uncancel():
+            raise
+        return None
+    finally:
+        watcher.cancel()

@@ -1,0 +1,129 @@
+"""The router's view of its fleet: which agents it follows, and which models they serve."""
+
+import asyncio
+from collections.abc import Collection, Coroutine, Mapping
+from typing import Any, NamedTuple
+
+import aiohttp
+
+from warmroute.protos.heartbeat_pb2 import Heartbeat, WorkerInfo
+from warmroute.router.core.job import QueueLimits
+from warmroute.router.core.view import StreamGap
+from warmroute.router.errors import ApiError
+from warmroute.router.link import Link
+from warmroute.router.pool import Pool
+
+# One timer serves every link and call, so neither heartbeats nor chunks have to set one.
+TICK_S = 0.5
+
+
+class Model(NamedTuple):
+    """What a name in a request stands for."""
+
+    pool: Pool
+    adapter: str | None
+
+
+class Fleet:
+    def __init__(
+        self, session: aiohttp.ClientSession, limits: QueueLimits, chat_templates: Mapping[str, str]
+    ) -> None:
+        self.pools: dict[str, Pool] = {}
+        # By every name that a client may use: base models, their aliases, and adapters.
+        self.models: dict[str, Model] = {}
+        self._session = session
+        self._limits = limits
+        self._chat_templates = chat_templates
+        self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
+        # The pool and worker that each link last announced, and the link that speaks for each.
+        # While a worker is replaced, two agents announce it, and the newer one counts.
+        self._announced: dict[Link, tuple[Pool, str]] = {}
+        self._speakers: dict[tuple[Pool, str], Link] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._spawn(self._tick())
+
+    @property
+    def ready(self) -> bool:
+        return any(pool.ready for pool in self.pools.values())
+
+    def set_agents(self, addresses: Collection[str]) -> None:
+        for address in self._links.keys() - addresses:
+            self._links.pop(address)[1].cancel()
+        for address in set(addresses) - self._links.keys():
+            link = Link(address, self._on_heartbeat, self._on_loss)
+            self._links[address] = link, self._spawn(link.run())
+
+    def find(self, name: str | None) -> Model:
+        if name in self.models:
+            return self.models[name]
+        if not self.models:
+            raise ApiError(503, "No worker has joined yet.", retry_after_s=1)
+        if name is not None:
+            message = f"The model `{name}` does not exist. GET /v1/models lists those that do."
+            raise ApiError(404, message, code="model_not_found", field="model")
+        if len(self.pools) > 1:
+            raise ApiError(400, "`model` is required, since several are served.", field="model")
+        return self.models[next(iter(self.pools))]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for pool in self.pools.values():
+            pool.dispatcher.close()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            for link, _ in self._links.values():
+                link.tick()
+            for pool in self.pools.values():
+                pool.cut_stranded_calls()
+
+    def _on_heartbeat(self, link: Link, heartbeat: Heartbeat) -> None:
+        if heartbeat.snapshot:
+            worker = self._pool_of(heartbeat.worker), heartbeat.worker.name
+            if self._announced.get(link) != worker:
+                self._on_loss(link)  # Its engine may have come back with another model.
+            self._announced[link] = worker
+            self._speakers[worker] = link
+        pool, name = worker = self._announced[link]
+        if worker not in self._speakers:
+            raise StreamGap  # The agent that displaced this one is gone.
+        if self._speakers[worker] is link:
+            pool.dispatcher.observe(name, heartbeat)
+            if heartbeat.HasField("worker"):
+                self._list_models()
+
+    def _on_loss(self, link: Link) -> None:
+        worker = self._announced.pop(link, None)
+        if worker is not None and self._speakers.get(worker) is link:
+            del self._speakers[worker]
+            pool, name = worker
+            pool.dispatcher.lose(name)
+
+    def _pool_of(self, worker: WorkerInfo) -> Pool:
+        name = worker.models[0]
+        if name not in self.pools:
+            names = (*worker.models, worker.model_source)
+            template = next(filter(None, map(self._chat_templates.get, names)), None)
+            self.pools[name] = Pool(name, self._limits)
+            self._spawn(self.pools[name].open_reader(self._session, template))
+        return self.pools[name]
+
+    def _list_models(self) -> None:
+        """Lost workers' names stay listed, so that an outage is a 503 to retry and not a 404."""
+        self.models = {name: Model(pool, None) for name, pool in self.pools.items()}
+        for pool in self.pools.values():
+            pool.describe()
+            for view in pool.workers.values():
+                for alias in view.info.models:
+                    self.models.setdefault(alias, Model(pool, None))
+                for adapter in view.info.adapters:
+                    self.models.setdefault(adapter, Model(pool, adapter))

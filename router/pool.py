@@ -1,0 +1,83 @@
+"""The workers of one base model, with its queue and its prompt reader."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import aiohttp
+
+from warmroute.protos.heartbeat_pb2 import WorkerInfo
+from warmroute.router.core.job import QueueLimits
+from warmroute.router.core.view import WorkerView
+from warmroute.router.dispatcher import Dispatcher
+from warmroute.router.prompt import PromptReader
+
+logger = logging.getLogger(__name__)
+
+_REOPEN_S = 5.0
+# A worker may be lost only for a moment, or have lost only its agent, so its calls are cut when
+# they too have been silent for this many of the fleet's ticks.
+_GRACE_TICKS = 6
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """A request that an engine is working on."""
+
+    worker: WorkerInfo
+    # Never expires by itself.
+    cutoff: asyncio.Timeout
+    # The relay zeroes this whenever the engine sends something.
+    silent_ticks: int = 0
+
+
+class Pool:
+    def __init__(self, name: str, limits: QueueLimits) -> None:
+        self.name = name
+        self.dispatcher = Dispatcher(limits)
+        self.workers = self.dispatcher.scheduler.workers
+        self.calls: set[Call] = set()
+        self.reader: PromptReader | None = None
+        # Why the reader has not opened.
+        self.problem: str | None = None
+        self.block_sizes: frozenset[int] = frozenset()
+        self.context_tokens = 0
+
+    @property
+    def ready(self) -> bool:
+        return self.reader is not None and any(self.usable())
+
+    def usable(self) -> Iterator[WorkerView]:
+        return (view for view in self.workers.values() if view.usable)
+
+    def any_worker(self) -> WorkerInfo:
+        """A live worker if there is one."""
+        return (next(self.usable(), None) or next(iter(self.workers.values()))).info
+
+    def describe(self) -> None:
+        """Called when a worker joins or changes."""
+        self.block_sizes = frozenset(view.info.block_size for view in self.workers.values())
+        self.context_tokens = max(view.info.context_tokens for view in self.workers.values())
+
+    async def open_reader(self, session: aiohttp.ClientSession, chat_template: str | None) -> None:
+        while self.reader is None:
+            try:
+                self.reader = await PromptReader.open(self.any_worker(), session, chat_template)
+                self.problem = None
+            except Exception as error:
+                self.problem = f"{type(error).__name__}: {error}"
+                logger.warning("Cannot read prompts for %s yet: %s", self.name, self.problem)
+                await asyncio.sleep(_REOPEN_S)
+
+    def cut_stranded_calls(self) -> None:
+        """Called on each tick. A frozen engine keeps its connections open, so nothing else would
+        end these calls."""
+        for call in self.calls:
+            view = self.workers[call.worker.name]
+            if view.usable and view.info.url == call.worker.url:
+                call.silent_ticks = 0
+                continue
+            call.silent_ticks += 1
+            if call.silent_ticks > _GRACE_TICKS and not call.cutoff.expired():
+                call.cutoff.reschedule(0)

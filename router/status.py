@@ -1,0 +1,42 @@
+"""The fleet as `GET /status` describes it."""
+
+from typing import Any
+
+from warmroute.protos.heartbeat_pb2 import Knowledge
+from warmroute.router.core.view import WorkerView
+from warmroute.router.fleet import Fleet
+from warmroute.router.pool import Pool
+
+
+def fleet_status(region: str, fleet: Fleet) -> dict[str, Any]:
+    models = [_model_status(pool, fleet) for _, pool in sorted(fleet.pools.items())]
+    return {"region": region, "ready": fleet.ready, "models": models}
+
+
+def _model_status(pool: Pool, fleet: Fleet) -> dict[str, Any]:
+    names = {name: model.adapter for name, model in fleet.models.items() if model.pool is pool}
+    return {
+        "name": pool.name,
+        "aliases": [name for name, adapter in names.items() if not adapter and name != pool.name],
+        "adapters": [name for name, adapter in names.items() if adapter],
+        "ready": pool.ready,
+        "problem": pool.problem,
+        "queued": pool.dispatcher.scheduler.queued,
+        "workers": [worker_status(view) for _, view in sorted(pool.workers.items())],
+    }
+
+
+def worker_status(view: WorkerView) -> dict[str, Any]:
+    return {
+        "name": view.info.name,
+        "url": view.info.url,
+        "usable": view.usable,
+        "knowledge": Knowledge.Name(view.knowledge).lower(),
+        "in_flight": view.in_flight,
+        "running": view.load.running,
+        "waiting": view.load.waiting,
+        "kv_usage": view.load.kv_usage,
+        "block_size": view.info.block_size,
+        "resident_blocks": view.resident_blocks,
+        "capacity_blocks": view.info.capacity_blocks,
+    }

@@ -8,7 +8,7 @@ import aiohttp
 
 from warmroute.protos.heartbeat_pb2 import Heartbeat, WorkerInfo
 from warmroute.router.core.job import QueueLimits
-from warmroute.router.core.view import StreamGap
+from warmroute.router.core.residency import StreamGap
 from warmroute.router.errors import ApiError
 from warmroute.router.link import Link
 from warmroute.router.pool import Pool

@@ -8,7 +8,7 @@ import grpc
 
 from warmroute.protos.heartbeat_pb2 import Heartbeat, WatchRequest
 from warmroute.protos.heartbeat_pb2_grpc import AgentStub
-from warmroute.router.core.view import StreamGap
+from warmroute.router.core.residency import StreamGap
 
 logger = logging.getLogger(__name__)
 

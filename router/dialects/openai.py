@@ -59,7 +59,7 @@ def read_request(kind: Kind, body: bytes) -> Request:
     return request
 
 
-def _field(fields: dict[str, Raw], name: str, decoder: Decoder[_T]) -> _T | None:
+def _field(fields: dict[str, Raw], name: str, decoder: Decoder[_T | None]) -> _T | None:
     if name not in fields:
         return None
     try:

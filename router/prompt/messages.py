@@ -10,7 +10,7 @@ from msgspec import UNSET, Raw, UnsetType
 from xxhash import xxh3_64_intdigest
 
 from warmroute.router.prompt.prompt import PromptError
-from warmroute.router.prompt.request import decode
+from warmroute.router.prompt.request import ITEMS, decode
 
 Message = dict[str, Any]
 
@@ -51,11 +51,20 @@ class Conversation:
     # A hash of the messages up to and including the first user message.
     home_key: int
     messages: list[Message] = field(default_factory=list)
+    text_chars: int = 0
     media_count: int = 0
     has_user: bool = False
     has_developer: bool = False
     # It holds something that is not modelled here.
     unusual: bool = False
+
+    @classmethod
+    def parse(cls, data: bytes, as_parts: bool, seed: int) -> "Conversation":
+        conversation = cls(as_parts, home_key=seed)
+        conversation.extend(decode(ITEMS, data, "messages"))
+        if not conversation.messages:
+            raise PromptError("`messages` is empty")
+        return conversation
 
     def extend(self, items: Iterable[Raw]) -> None:
         for item in items:
@@ -76,6 +85,7 @@ class Conversation:
             self.media_count += len(media)
             parts.insert(0, {"type": "text", "text": MEDIA_MARK})
         text = "\n".join([part["text"] for part in parts if part["text"]])
+        self.text_chars += len(text)
         if not self.has_user:
             # Not the JSON itself: clients move cache markers, and with them the content's form.
             self.home_key = xxh3_64_intdigest(msgspec.json.encode((text, media)), self.home_key)

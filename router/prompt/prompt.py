@@ -28,3 +28,7 @@ class PromptError(ValueError):
 
 class NotLocal(ValueError):
     """Only the engine can say what this request's tokens are, or that it has none."""
+
+
+class Slow(Exception):
+    """A step that was asked to hurry would hold up the event loop, and has done nothing."""

@@ -1,5 +1,8 @@
 """The fields of a request that decide its tokens, with the types that vLLM accepts."""
 
+import math
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -58,11 +61,17 @@ class ChatOptions(Options):
 class CompletionOptions(Options):
     add_special_tokens: bool = True
     suffix: str | None = None
-    prompt_embeds: Raw = Raw(b"null")
+
+
+class _Batch(Struct, array_like=True):
+    first: Raw
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 _TOKENS = msgspec.json.Decoder(list[Annotated[int, Meta(ge=0, lt=1 << 32)]], strict=False)
+_BATCH = msgspec.json.Decoder(_Batch)
+_OPENS_BATCH = re.compile(rb'\[\s*["\[]')
+_SLICE_BYTES = 1 << 20
 _TEXT = msgspec.json.Decoder(str)
 ITEMS = msgspec.json.Decoder(list[Raw])
 # Lax, because vLLM too takes "true" for true and 5.0 for 5.
@@ -98,11 +107,29 @@ def required(fields: Fields, name: str) -> bytes:
     return bytes(fields[name])
 
 
-def first_prompt(fields: Fields) -> str | list[int]:
-    """A completion's prompt, or the first of its batch."""
+def as_fields(body: Mapping[str, Any]) -> Fields:
+    return {name: Raw(msgspec.json.encode(value)) for name, value in body.items()}
+
+
+def first_prompt(fields: Fields) -> bytes:
+    """The JSON of a completion's prompt, or of the first in its batch."""
     data = required(fields, "prompt")
-    if data.startswith(b"[") and data[1:].lstrip().startswith((b'"', b"[")):
-        data = bytes(decode(ITEMS, data, "prompt")[0])
+    return bytes(decode(_BATCH, data, "prompt").first) if _OPENS_BATCH.match(data) else data
+
+
+def text_or_tokens(data: bytes) -> str | list[int]:
     if data.startswith(b"["):
         return decode(_TOKENS, data, "prompt")
     return decode(_TEXT, data, "prompt")
+
+
+def most_values(data: bytes, enough: float = math.inf) -> int:
+    """An upper bound on the values in JSON `data`. Counting stops once it passes `enough`."""
+    count = 0
+    # By the slice, so that other threads get the GIL in between.
+    for at in range(0, len(data), _SLICE_BYTES):
+        piece = data[at : at + _SLICE_BYTES]
+        count += len(piece) - len(piece.translate(None, b",[{"))
+        if count > enough:
+            break
+    return count

@@ -1,5 +1,7 @@
 """A chat template, applied as vLLM applies it."""
 
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import jinja2
@@ -11,6 +13,9 @@ from warmroute.router.prompt.prompt import NotLocal
 from warmroute.router.prompt.request import ChatOptions
 from warmroute.router.prompt.sandbox import SANDBOX
 
+# Some templates take time by the square of the number of messages.
+MAX_RENDER_S = 5.0
+_FEW_MESSAGES = 512
 # Ends a message that is to be continued. The space shows whether the template trims it.
 _CONTINUE_MARK = "\U0010fffdcontinue "
 # In `chat_template_kwargs` these are not variables: they steer transformers, or vLLM refuses them.
@@ -84,7 +89,8 @@ class Template:
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         try:
-            return self._template.render(variables, messages=messages)
+            pieces = self._template.generate(variables, messages=messages)
+            return "".join(_until_deadline(pieces) if len(messages) > _FEW_MESSAGES else pieces)
         except Exception as error:  # A template is a program, and can fail as any program can.
             raise NotLocal(f"the chat template refused the request: {error}") from None
 
@@ -102,3 +108,11 @@ class Template:
         if not mark or said.strip() not in text:
             raise NotLocal("the chat template leaves out the message that is to be continued")
         return before if after.startswith(" ") else before.rstrip()
+
+
+def _until_deadline(pieces: Iterator[str]) -> Iterator[str]:
+    deadline_s = time.monotonic() + MAX_RENDER_S
+    for piece in pieces:
+        if time.monotonic() > deadline_s:
+            raise TimeoutError(f"it ran for more than {MAX_RENDER_S:g} s")
+        yield piece

@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
-
 from warmroute.router.prompt import request
 from warmroute.router.prompt.encoder import Encoder
 from warmroute.router.prompt.messages import Conversation
 from warmroute.router.prompt.model_files import ModelFiles, Spec
-from warmroute.router.prompt.prompt import NotLocal, PromptError
+from warmroute.router.prompt.prompt import NotLocal
 from warmroute.router.prompt.request import ChatOptions, CompletionOptions
 from warmroute.router.prompt.template import ChatSettings, Template
 
@@ -25,7 +23,8 @@ class Tokenizer:
             for name in sources.keys() & {"default", "tool_use"}
         }
         self.vocabulary_size = self.encoder.vocabulary_size
-        eos = self.encoder.token_id(files.named_tokens.get("eos_token", ""))
+        self.eos_text = files.named_tokens.get("eos_token", "")
+        eos = self.encoder.token_id(self.eos_text)
         self.eos_tokens = frozenset(files.stop_tokens + ([] if eos is None else [eos]))
 
     @classmethod
@@ -41,15 +40,11 @@ class Tokenizer:
         return self._templates[name]
 
     def chat_text(self, body: Mapping[str, Any]) -> tuple[str, ChatOptions]:
-        fields = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in body.items()}
+        fields = request.as_fields(body)
         options = request.options(ChatOptions, fields)
         template = self.template(options)
-        conversation = Conversation(template.takes_parts, home_key=0)
-        conversation.extend(
-            request.decode(request.ITEMS, request.required(fields, "messages"), "messages")
-        )
-        if not conversation.messages:
-            raise PromptError("`messages` is empty")
+        data = request.required(fields, "messages")
+        conversation = Conversation.parse(data, template.takes_parts, seed=0)
         if conversation.media_count:
             raise NotLocal("only text content is supported")
         return template.render(conversation, options), options
@@ -100,10 +95,6 @@ def truncation_limit(
 
 
 def truncate(tokens: Sequence[int], limit: int | None, options: request.Options) -> Sequence[int]:
-    if limit is None:
+    if limit is None or limit >= len(tokens):
         return tokens
-    return (
-        tokens[:limit]
-        if options.truncation_side == "right"
-        else tokens[len(tokens) - min(limit, len(tokens)) :]
-    )
+    return tokens[:limit] if options.truncation_side == "right" else tokens[len(tokens) - limit :]

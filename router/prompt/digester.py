@@ -1,0 +1,110 @@
+"""Text to block digests, tokenizing only what follows the longest prefix seen before."""
+
+from array import array
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+from warmroute.protos.digest import TOKEN_TYPECODE, chain
+from warmroute.router.prompt.encoder import Encoder
+from warmroute.router.prompt.memo import MIN_BYTES, Memo, Prefixes, offsets_from_end
+from warmroute.router.prompt.prompt import Slow
+
+_SLICE_BYTES = 64 << 10
+# Far more tokens than cutting text at an arbitrary place can add.
+_CUT_ERROR_TOKENS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Digested:
+    """All that is needed to go on from a prefix. Of its tokens it keeps less than a block."""
+
+    seed: int
+    token_count: int
+    digests: dict[int, "array[int]"]
+    # By block size, the tokens after the last full block.
+    spare: dict[int, "array[int]"]
+
+    @classmethod
+    def empty(cls, seed: int, block_sizes: Collection[int]) -> "Digested":
+        digests = {size: array("Q") for size in block_sizes}
+        return cls(seed, 0, digests, {size: array(TOKEN_TYPECODE) for size in block_sizes})
+
+    def plus(self, tokens: Sequence[int]) -> "Digested":
+        if not tokens:
+            return self
+        digests, spare = {}, {}
+        packed = array(TOKEN_TYPECODE, tokens)
+        for size, known in self.digests.items():
+            pending = self.spare[size] + packed
+            new = chain(known[-1] if known else self.seed, pending, size)
+            digests[size] = known + array("Q", new) if new else known
+            spare[size] = pending[len(new) * size :]
+        return Digested(self.seed, self.token_count + len(tokens), digests, spare)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(400 + 8 * len(known) + 4 * size for size, known in self.digests.items())
+
+
+class Digester:
+    def __init__(self, encoder: Encoder, marker: str | None, max_bytes: int) -> None:
+        """`marker` is a token that text can be cut before, from `Encoder.marker`."""
+        self._encoder = encoder
+        self._marker = marker.encode() if marker else None
+        self._memo: Memo[Digested] = Memo(max_bytes)
+        # About a millisecond of work.
+        self._hurried_bytes = 32 << 10 if encoder.fast else 2 << 10
+
+    def digest(
+        self, data: bytes, start: Digested, special: bool, context_tokens: int, hurried: bool
+    ) -> Digested:
+        """`start` followed by UTF-8 `data`, with special tokens around it if `special`.
+
+        For text far past the context, it gives no digests and a count that is only a lower bound.
+        """
+        marker = self._marker if len(data) >= MIN_BYTES else None
+        prefixes = Prefixes((start.seed, special, *start.digests), data)
+        at, done = 0, None
+        if marker:
+            at, done = self._memo.longest(prefixes, offsets_from_end(data, marker))
+        if hurried and len(data) - at > self._hurried_bytes:
+            raise Slow
+        done = done or start.plus(self._encoder.opening if special else [])
+        if at_least := self._overflow(data, at, context_tokens - done.token_count):
+            return Digested(start.seed, done.token_count + at_least, start.digests, start.spare)
+
+        cuts = _cuts_worth_keeping(data, marker, at) if marker else []
+        pieces = [data[low:high].decode() for low, high in pairwise([at, *cuts, len(data)])]
+        tokens, ends = self._encoder.encode(pieces)
+        low = 0
+        for cut, high in zip(cuts, ends, strict=False):
+            done, low = done.plus(tokens[low:high]), high
+            self._memo.keep(prefixes.key(cut), done, done.size_bytes)
+        return done.plus(tokens[low:]).plus(self._encoder.closing if special else [])
+
+    def before(self, data: bytes, end: int) -> bytes:
+        """The longest start of `data` whose tokens cannot depend on anything from `end` on."""
+        return data[: max(data.rfind(self._marker, 0, end), 0)] if self._marker else b""
+
+    def _overflow(self, data: bytes, start: int, room_tokens: int) -> int:
+        """A lower bound past `room_tokens` on the tokens from `start`, or 0 if none is found."""
+        if len(data) - start < max(8 * room_tokens, _SLICE_BYTES):
+            return 0
+        count = 0
+        for at in range(start, len(data), _SLICE_BYTES):
+            piece = data[at : at + _SLICE_BYTES].decode(errors="ignore")
+            count += len(self._encoder.encode([piece])[0]) - _CUT_ERROR_TOKENS
+            if count > max(room_tokens, 0):
+                return count
+        return 0
+
+
+def _cuts_worth_keeping(data: bytes, marker: bytes, start: int) -> list[int]:
+    # The next turn goes on from the last cut, or from the one before if the last message changes.
+    cuts = set(islice(offsets_from_end(data, marker, start), 2))
+    if start == 0:
+        # Other conversations go on from the end of the system prompt, at one of the first two.
+        first = data.find(marker, 1)
+        cuts |= {first, data.find(marker, first + 1)}
+    return sorted(cut for cut in cuts if cut >= MIN_BYTES // 2)

@@ -1,0 +1,138 @@
+"""Reads a request without the engine, in two steps: to text, then to digests.
+
+Either step raises `Slow` if `hurried` and the work is more than the event loop should do.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from warmroute.router.prompt import request
+from warmroute.router.prompt.conversations import Conversations
+from warmroute.router.prompt.digester import Digested, Digester
+from warmroute.router.prompt.messages import MEDIA_MARK
+from warmroute.router.prompt.probes import TURNS
+from warmroute.router.prompt.prompt import Fields, Kind, NotLocal, PromptError, Slow
+from warmroute.router.prompt.request import ChatOptions, CompletionOptions
+from warmroute.router.prompt.tokenizer import Tokenizer, truncate, truncation_limit
+
+CONVERSATION_BYTES = 128 << 20
+DIGEST_BYTES = 64 << 20
+# Parsing holds the GIL, and takes time and memory by the value. A longer context raises this.
+MAX_VALUES = 500_000
+HURRIED_TOKENS = 16_384
+_HURRIED_BYTES = 1 << 20
+_HURRIED_MESSAGES = 512
+_HOME_CHARS, _HOME_TOKENS = 1024, 256
+# For estimates.
+_TOKEN_BYTES, _MEDIA_TOKENS = 4, 1000
+
+
+@dataclass(slots=True)
+class Draft:
+    home_key: int
+    options: ChatOptions | CompletionOptions
+    # None where only the engine can render the request.
+    content: str | list[int] | None
+    estimated_tokens: int
+    media_count: int = 0
+
+
+class LocalReader:
+    def __init__(
+        self, tokenizer: Tokenizer | None, renders_chat: bool, context_tokens: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._chat = tokenizer if renders_chat else None
+        self._context_tokens = context_tokens
+        self._conversations = Conversations(CONVERSATION_BYTES)
+        if tokenizer:
+            sample = tokenizer.eos_text
+            with suppress(NotLocal):
+                sample = tokenizer.chat_text(TURNS)[0]
+            marker = tokenizer.encoder.marker(sample)
+            self._digester = Digester(tokenizer.encoder, marker, DIGEST_BYTES)
+
+    def draft(self, kind: Kind, fields: Fields, seed: int, hurried: bool) -> Draft:
+        size_bytes = sum(map(len, fields.values()))
+        if size_bytes > _HURRIED_BYTES and hurried:
+            raise Slow
+        if kind == "completion":
+            return self._draft_completion(fields, seed, size_bytes)
+        if size_bytes > _HURRIED_BYTES:
+            for name in fields.keys() & {"messages", *ChatOptions.__struct_fields__}:
+                self._limit_values(name, bytes(fields[name]))
+        return self._draft_chat(fields, seed, hurried)
+
+    def digest(self, draft: Draft, start: Digested, hurried: bool) -> Digested:
+        content, options = draft.content, draft.options
+        limit = truncation_limit(options, self._context_tokens)
+        if isinstance(content, list):
+            return digest_tokens(truncate(content, limit, options), start, hurried)
+        if content is None or self._tokenizer is None:
+            raise NotLocal
+        if hurried and len(content) > (_HURRIED_BYTES if limit is None else 0):
+            raise Slow
+        try:
+            data = content.encode()
+        except UnicodeEncodeError:
+            raise PromptError("the prompt holds half of a UTF-16 surrogate pair") from None
+        special = options.add_special_tokens
+        if draft.media_count:
+            end = data.find(MEDIA_MARK.encode())
+            data = (
+                b"" if special or limit is not None or end < 0 else self._digester.before(data, end)
+            )
+            special = False
+        elif limit is not None:
+            return start.plus(self._tokenizer.prompt_tokens(content, options, self._context_tokens))
+        return self._digester.digest(data, start, special, self._context_tokens, hurried)
+
+    def _draft_chat(self, fields: Fields, seed: int, hurried: bool) -> Draft:
+        options = request.options(ChatOptions, fields)
+        template, text = None, None
+        with suppress(NotLocal):
+            template = self._chat and self._chat.template(options)
+        data = request.required(fields, "messages")
+        as_parts = bool(template and template.takes_parts)
+        conversation = self._conversations.parse(data, as_parts, seed, hurried)
+        if hurried and len(conversation.messages) > _HURRIED_MESSAGES:
+            raise Slow
+        if template:
+            with suppress(NotLocal):
+                text = template.render(conversation, options)
+        text_bytes = len(text) if text else conversation.text_chars + len(fields.get("tools", b""))
+        estimate = 1 + text_bytes // _TOKEN_BYTES + _MEDIA_TOKENS * conversation.media_count
+        return Draft(conversation.home_key, options, text, estimate, conversation.media_count)
+
+    def _draft_completion(self, fields: Fields, seed: int, size_bytes: int) -> Draft:
+        options = request.options(CompletionOptions, fields)
+        if "prompt_embeds" in fields and bytes(fields["prompt_embeds"]) not in (b"null", b"[]"):
+            home_key = xxh3_64_intdigest(fields["prompt_embeds"], seed)
+            return Draft(home_key, options, None, _MEDIA_TOKENS, media_count=1)
+        data = request.first_prompt(fields)
+        if data.startswith(b"[") and size_bytes > _HURRIED_BYTES:
+            self._limit_values("prompt", data)
+        prompt = request.text_or_tokens(data)
+        is_text = isinstance(prompt, str)
+        opening = prompt[: _HOME_CHARS if is_text else _HOME_TOKENS]
+        home_key = xxh3_64_intdigest(msgspec.msgpack.encode(opening), seed)
+        estimate = 1 + len(data) // _TOKEN_BYTES if is_text else len(prompt)
+        return Draft(home_key, options, prompt if options.suffix is None else None, estimate)
+
+    def _limit_values(self, name: str, data: bytes) -> None:
+        limit = max(MAX_VALUES, 4 * self._context_tokens)
+        if request.most_values(data, limit) > limit:
+            raise PromptError(
+                f"This model's maximum context length is {self._context_tokens} tokens, but "
+                f"`{name}` holds more than {limit} commas and brackets alone."
+            )
+
+
+def digest_tokens(tokens: Sequence[int], start: Digested, hurried: bool) -> Digested:
+    if hurried and len(tokens) > HURRIED_TOKENS:
+        raise Slow
+    return start.plus(tokens)

@@ -1,0 +1,135 @@
+"""Reads requests for one model: locally where that agrees with the engine, else by asking it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import aiohttp
+
+from warmroute.protos.heartbeat_pb2 import WorkerInfo
+from warmroute.router.prompt.digester import Digested
+from warmroute.router.prompt.engine import EngineRenderer, NoAnswer
+from warmroute.router.prompt.local import Draft, LocalReader, digest_tokens
+from warmroute.router.prompt.model_files import ModelFiles
+from warmroute.router.prompt.probes import Sample, ask_for_samples, load_agreeing
+from warmroute.router.prompt.prompt import Fields, Kind, NotLocal, Prompt, Slow
+from warmroute.router.prompt.template import ChatSettings
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+RECHECK_S = 10.0
+# Few, because each one that runs Python delays the event loop's turn with the GIL.
+_THREADS = ThreadPoolExecutor(3, thread_name_prefix="prompt")
+
+
+class PromptReader:
+    _local: LocalReader
+
+    def __init__(
+        self, worker: WorkerInfo, session: aiohttp.ClientSession, chat_template: str | None
+    ) -> None:
+        self._worker = worker
+        self._engine = EngineRenderer(session, worker.models[0])
+        self._settings = ChatSettings(chat_template)
+        self._files: ModelFiles | None = None
+        # The kinds of request whose local tokens were seen to equal the engine's.
+        self._confirmed: Collection[Kind] = ()
+        self._recheck_at_s: float | None = None
+
+    @classmethod
+    async def open(
+        cls, worker: WorkerInfo, session: aiohttp.ClientSession, chat_template: str | None
+    ) -> "PromptReader":
+        """`chat_template` is a template's text, or None for the model's own."""
+        reader = cls(worker, session, chat_template)
+        try:
+            reader._files = await asyncio.to_thread(ModelFiles.load, worker.model_source)
+        except Exception as error:  # The hub's client has no one class for its failures.
+            logger.warning("Cannot load the tokenizer of %s: %s", worker.model_source, error)
+        if not await reader._check(worker.url):
+            await reader._load(reader._settings, [], uses_templates=True)
+        return reader
+
+    async def read(
+        self, kind: Kind, fields: Fields, seed: int, block_sizes: Collection[int], engine_url: str
+    ) -> Prompt:
+        """Raises PromptError only for a request that is malformed or past a stated limit."""
+        if self._recheck_at_s is not None and time.monotonic() >= self._recheck_at_s:
+            await self._check(engine_url)
+        local, confirmed = self._local, kind in self._confirmed
+        start = Digested.empty(seed, block_sizes)
+        draft = await _run(local.draft, kind, fields, seed)
+        try:
+            done = await _run(local.digest, draft, start)
+        except NotLocal:
+            return await self._ask(kind, fields, draft, start, engine_url)
+        if draft.media_count:
+            count = max(done.token_count + 1, self._estimate(draft))
+            return Prompt(count, done.digests, draft.home_key, exact=False)
+        exact = confirmed or isinstance(draft.content, list)
+        return Prompt(done.token_count, done.digests, draft.home_key, exact)
+
+    async def _ask(
+        self, kind: Kind, fields: Fields, draft: Draft, start: Digested, url: str
+    ) -> Prompt:
+        rendered = None
+        with suppress(NoAnswer):
+            rendered = await self._engine.render(url, kind, fields, media=draft.media_count > 0)
+        if rendered is None:
+            return Prompt(self._estimate(draft), start.digests, draft.home_key, exact=False)
+        done = await _run(digest_tokens, rendered.tokens[: rendered.known_tokens], start)
+        return Prompt(len(rendered.tokens), done.digests, draft.home_key, rendered.exact)
+
+    def _estimate(self, draft: Draft) -> int:
+        # An engine serves nothing longer, so a higher guess could only mislead the scheduler.
+        return min(draft.estimated_tokens, self._worker.context_tokens)
+
+    async def _check(self, url: str) -> bool:
+        """Learns how the engine renders. If it does not answer, a later request tries again."""
+        self._recheck_at_s = None
+        try:
+            fingerprint = await self._engine.fingerprint(url)
+            samples = await ask_for_samples(self._engine, url)
+        except NoAnswer as error:
+            logger.warning("Cannot compare tokens with %s yet: %s", url, error)
+            return False
+        finally:
+            self._recheck_at_s = time.monotonic() + RECHECK_S
+        self._recheck_at_s = None
+        if fingerprint:
+            await self._load(fingerprint.manifest.flags, samples, fingerprint.uses_templates)
+        else:
+            await self._load(self._settings, samples, uses_templates=True)
+        return True
+
+    async def _load(
+        self, settings: ChatSettings, samples: list[Sample], uses_templates: bool
+    ) -> None:
+        tokenizer, agrees = None, {}
+        if self._files:
+            tokenizer, agrees = await asyncio.to_thread(
+                load_agreeing, self._files, settings, samples
+            )
+        renders_chat = bool(tokenizer) and uses_templates and agrees.get("chat", True)
+        self._local = LocalReader(tokenizer, renders_chat, self._worker.context_tokens)
+        self._confirmed = {kind for kind in agrees if agrees[kind]}
+        if not renders_chat:
+            logger.warning(
+                "Cannot render chats for %s as its engine does, so the engine will be asked for "
+                "each one's tokens, which is slower",
+                self._worker.models[0],
+            )
+
+
+async def _run(step: Callable[..., T], *arguments: Any) -> T:
+    """On the event loop if the work is short, since passing it to a thread would cost more."""
+    try:
+        return step(*arguments, True)
+    except Slow:
+        pass
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, step, *arguments, False)

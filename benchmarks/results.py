@@ -7,12 +7,8 @@ from statistics import fmean
 
 import numpy as np
 
-from warmroute.benchmarks.workload import Request
+from warmroute.benchmarks.workload import Request, Workload
 from warmroute.workers.engine.profile import Profile
-
-SLO_TTFT_S = 1.0
-SLO_COLD_PREFILLS = 2.0
-SLO_TPOT_S = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +30,24 @@ class Outcome:
     ) -> "Outcome":
         """A refusal counts at the timeout too, so that shedding load cannot flatter a policy."""
         return cls(request, arrival_s, worker, 0, timeout_s, None, failed=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Slo:
+    # A long prompt is allowed twice its unloaded cold prefill instead.
+    ttft_s: float = 1.0
+    tpot_s: float = 0.1
+
+    def met(self, outcome: Outcome, profile: Profile) -> bool:
+        cold_s = profile.prefill_s(0, outcome.request.prompt_tokens)
+        return (
+            not outcome.failed
+            and outcome.ttft_s <= max(self.ttft_s, 2 * cold_s)
+            and (outcome.tpot_s or 0.0) <= self.tpot_s
+        )
+
+
+DEFAULT_SLO = Slo()
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +80,8 @@ class Summary:
 
 
 def summarize(
-    policy: str, speed: float, outcomes: Sequence[Outcome], profile: Profile, clock: float = 1.0
+    policy: str, speed: float, outcomes: Sequence[Outcome], profile: Profile, slo: Slo = DEFAULT_SLO
 ) -> Summary:
-    """`clock` is how many times faster than life the run went: the SLO tightens to match."""
     ttfts_s = [outcome.ttft_s for outcome in outcomes]
     tpots_s = [o.tpot_s for o in outcomes if o.tpot_s is not None and not o.failed]
     p50_s, p90_s, p99_s = np.percentile(ttfts_s, [50, 90, 99]).tolist()
@@ -82,19 +95,28 @@ def summarize(
         ttft_p90_s=p90_s,
         ttft_p99_s=p99_s,
         tpot_mean_s=fmean(tpots_s) if tpots_s else None,
-        in_slo=fmean(in_slo(outcome, profile, clock) for outcome in outcomes),
+        in_slo=fmean(slo.met(outcome, profile) for outcome in outcomes),
         failed=sum(outcome.failed for outcome in outcomes),
         workers=_by_worker(outcomes),
     )
 
 
-def in_slo(outcome: Outcome, profile: Profile, clock: float = 1.0) -> bool:
-    cold_s = profile.prefill_s(0, outcome.request.prompt_tokens)
-    return (
-        not outcome.failed
-        and outcome.ttft_s <= max(SLO_TTFT_S / clock, SLO_COLD_PREFILLS * cold_s)
-        and (outcome.tpot_s or 0.0) <= SLO_TPOT_S / clock
-    )
+def floor(workload: Workload, profile: Profile) -> list[Outcome]:
+    """Each request alone on an idle engine that has kept every earlier prompt."""
+    size = workload.block_tokens
+    seen: set[int] = set()
+    outcomes = []
+    for request in workload.requests:
+        tokens = request.prompt_tokens
+        # An engine always computes the last token.
+        cached_tokens = size * len(seen.intersection(request.blocks[: (tokens - 1) // size]))
+        seen.update(request.blocks[: tokens // size])
+        context_tokens = tokens + request.output_tokens / 2
+        step_s = profile.step_s + profile.decode_context_s * context_tokens
+        tpot_s = step_s if request.output_tokens > 1 else None
+        ttft_s = profile.prefill_s(cached_tokens, tokens)
+        outcomes.append(Outcome(request, 0.0, None, cached_tokens, ttft_s, tpot_s, failed=False))
+    return outcomes
 
 
 def _hit_share(outcomes: Sequence[Outcome]) -> float:

@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+# A length read from a file.
+TokenCount = Annotated[int, msgspec.Meta(ge=0, le=100_000_000)]
 
 
-class WorkloadError(ValueError):
-    """A workload cannot be built. The message names the cause."""
+class BenchError(Exception):
+    """A load test cannot go on. The message names the cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,3 +35,5 @@ class Workload:
     block_tokens: int
     # In the order of their source, which need not be the order of arrival.
     requests: Sequence[Request]
+    # What had to be assumed or estimated, for whoever reads the results.
+    notes: Sequence[str] = ()

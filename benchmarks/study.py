@@ -1,0 +1,105 @@
+"""The two kinds of load test, from a workload to its findings."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from rich.progress import Progress
+
+from warmroute.benchmarks.endpoint import Endpoint
+from warmroute.benchmarks.findings import OURS, Findings
+from warmroute.benchmarks.generators import GENERATORS, generate
+from warmroute.benchmarks.knee import KNEE_IN_SLO, KNEE_MULTIPLES, find_knee
+from warmroute.benchmarks.live import replay
+from warmroute.benchmarks.policies import POLICIES
+from warmroute.benchmarks.results import Summary, floor, summarize
+from warmroute.benchmarks.runner import Setup, open_runner
+from warmroute.benchmarks.traces import read_trace
+from warmroute.benchmarks.workload import BenchError, Workload
+
+
+def load_workload(
+    source: str, *, workers: int, seed: int, block_tokens: int | None, model: str | None
+) -> Workload:
+    """`source` is a generator's name, or else a file."""
+    if source in GENERATORS:
+        return generate(source, workers, seed)
+    if not Path(source).exists():
+        raise BenchError(f"{source} is not a file or one of: {', '.join(GENERATORS)}.")
+    return read_trace(source, block_tokens=block_tokens, model=model)
+
+
+def choose_policies(names: Sequence[str]) -> list[str]:
+    if unknown := [name for name in names if name not in POLICIES]:
+        raise BenchError(f"There is no policy {unknown[0]}. Choose from: {', '.join(POLICIES)}.")
+    return list(dict.fromkeys(names)) or [name for name, p in POLICIES.items() if p.default]
+
+
+async def study_virtual(
+    setup: Setup,
+    profile_name: str,
+    policies: Sequence[str],
+    speeds: Sequence[float] | None,
+    progress: Progress,
+) -> Findings:
+    """With no `speeds`, find the knee and run around it."""
+    notes = list(setup.workload.notes)
+    limit = min(setup.profile.context_tokens, setup.profile.cache_tokens)
+    if too_long := sum(request.prompt_tokens >= limit for request in setup.workload.requests):
+        notes.append(f"{too_long:,} prompts exceed the engine's {limit:,} tokens, and always fail.")
+    peer_knee = our_knee = None
+    async with open_runner(setup, progress) as runner:
+        if speeds is None:
+            # The list opens with its weakest rules. A strong one in the lead saves runs.
+            peers = [policy for policy in reversed(policies) if POLICIES[policy].peer]
+            if not peers:
+                raise BenchError("--knee needs at least one peer among the policies.")
+            fields = [peers, [OURS]] if OURS in policies else [peers]
+            peer_knee, *ours = await asyncio.gather(*(find_knee(runner.run, f) for f in fields))
+            if peer_knee is None:
+                raise BenchError(
+                    f"There is no knee between speeds 1/1024 and 1024: the peers keep "
+                    f"{KNEE_IN_SLO:.0%} in SLO at all of them, or at none. "
+                    "Change --workers, or use a longer workload."
+                )
+            our_knee = ours[0] if ours else None
+            if ours and our_knee is None:
+                notes.append(f"{OURS} has no knee between speeds 1/1024 and 1024.")
+            speeds = [float(f"{peer_knee.speed * times:.6g}") for times in KNEE_MULTIPLES]
+        summaries = await runner.sweep(policies, speeds)
+    setting = (
+        f"{len(setup.workload.requests):,} requests in virtual time on {setup.workers} workers, "
+        f"profile {profile_name}, seed {setup.seed}, timeout {setup.timeout_s:g} s"
+    )
+    return Findings(
+        setup.workload.name, setting, True, summaries, _floor(setup), notes, peer_knee, our_knee
+    )
+
+
+async def study_live(
+    setup: Setup, endpoint: Endpoint, speeds: Sequence[float], progress: Progress
+) -> Findings:
+    workload, summaries, notes = setup.workload, [], list(setup.workload.notes)
+    for speed in speeds:
+        bar = progress.add_task(f"Replaying at speed {speed:g}", total=len(workload.requests))
+        result = await replay(
+            workload,
+            endpoint,
+            speed=speed,
+            timeout_s=setup.timeout_s,
+            on_done=partial(progress.advance, bar),
+        )
+        progress.remove_task(bar)
+        name = endpoint.url.authority
+        summaries.append(summarize(name, speed, result.outcomes, setup.profile, setup.slo))
+        notes += [f"At speed {speed:g}: {note}" for note in result.notes()]
+    setting = (
+        f"{len(workload.requests):,} requests to {endpoint.url}, model {endpoint.model}, "
+        f"timeout {setup.timeout_s:g} s"
+    )
+    return Findings(workload.name, setting, False, summaries, _floor(setup), notes)
+
+
+def _floor(setup: Setup) -> Summary:
+    return summarize("floor", 0, floor(setup.workload, setup.profile), setup.profile, setup.slo)

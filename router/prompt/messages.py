@@ -15,7 +15,7 @@ from warmroute.router.prompt.request import ITEMS, decode
 Message = dict[str, Any]
 
 # Stands at the start of each message that has media, since some templates move media there.
-MEDIA_MARK = "\U0010fffdmedia\U0010fffd"
+MEDIA_MARK = "WARMROUTE7MEDIA7MARK"
 _BILLING_LINE = "x-anthropic-billing-header"
 _TEXT_KEYS = {
     "text": "text",

@@ -1,5 +1,6 @@
 """A model's tokenizer files, read the way transformers reads them but without importing it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,8 +64,18 @@ def _folder(model_source: str) -> Path:
         return Path(model_source)
     # Slow to import, and needless for a folder.
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    # A start with the files at hand should need no network.
+    with suppress(LocalEntryNotFoundError):
+        cached = Path(
+            snapshot_download(model_source, allow_patterns=_PATTERNS, local_files_only=True)
+        )
+        config = _read(cached / "tokenizer_config.json")
+        has_template = _templates(cached, config.get("chat_template"))
+        if config and has_template and (cached / "tokenizer.json").exists():
+            return cached
     with disable_progress_bars():
         return Path(snapshot_download(model_source, allow_patterns=_PATTERNS))
 
@@ -75,7 +86,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _templates(folder: Path, configured: str | list[dict[str, str]] | None) -> dict[str, str]:
     paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    paths |= {"default": path for path in folder.glob("chat_template.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        paths["default"] = default
     if paths:
         return {name: path.read_text(encoding="utf-8") for name, path in paths.items()}
     if isinstance(configured, str):

@@ -43,7 +43,7 @@ class Options(Struct):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
     # vLLM leaves room for one output token when it truncates to the context, unless this is 0.
-    max_tokens: int | None = 1
+    max_tokens: int | None = None
 
 
 class ChatOptions(Options):

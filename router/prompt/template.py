@@ -17,7 +17,7 @@ from warmroute.router.prompt.sandbox import SANDBOX
 MAX_RENDER_S = 5.0
 _FEW_MESSAGES = 512
 # Ends a message that is to be continued. The space shows whether the template trims it.
-_CONTINUE_MARK = "\U0010fffdcontinue "
+_CONTINUE_MARK = "WARMROUTE7CONTINUE7MARK "
 # In `chat_template_kwargs` these are not variables: they steer transformers, or vLLM refuses them.
 _CONTROLS = frozenset(
     {"chat_template", "conversation", "conversations", "messages", "max_length", "padding"}

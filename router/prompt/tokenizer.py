@@ -88,10 +88,7 @@ def truncation_limit(
         return options.truncate_prompt_tokens
     if not context_tokens:
         return None
-    no_output = options.max_tokens == 0 or (
-        options.max_tokens is None and isinstance(options, CompletionOptions)
-    )
-    return context_tokens if no_output else context_tokens - 1
+    return context_tokens if options.max_tokens == 0 else context_tokens - 1
 
 
 def truncate(tokens: Sequence[int], limit: int | None, options: request.Options) -> Sequence[int]:

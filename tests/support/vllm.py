@@ -11,11 +11,9 @@ from importlib.metadata import distribution
 from anyio.from_thread import start_blocking_portal
 from weightless_vllm import SETTINGS_VARIABLE
 
-from warmroute.workers.engine.profile import Profile
+from tests.support.builtin import MODEL, QUICK
 from warmroute.workers.launcher import VllmSettings, run_vllm
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUICK = Profile(step_s=1e-3, decode_context_s=0, prefill_token_s=2e-6, attention_s=0)
 TOOL_ARGUMENTS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 
 

@@ -12,6 +12,8 @@ import msgspec
 from yarl import URL
 
 from warmroute.benchmarks.workload import BenchError
+from warmroute.workers.discovery import Engine, discover
+from warmroute.workers.errors import EngineError
 
 Api = Literal["completions", "chat"]
 
@@ -37,7 +39,6 @@ class Answer:
 
 class _Model(msgspec.Struct):
     id: str
-    max_model_len: int | None = None
 
 
 class _Models(msgspec.Struct):
@@ -80,7 +81,6 @@ class Endpoint:
     url: URL
     api: Api
     model: str = ""
-    context_tokens: int | None = None
     # Whether the server takes `ignore_eos`, without which it may stop early.
     exact_outputs: bool = True
 
@@ -113,7 +113,15 @@ class Endpoint:
         except (ValueError, aiohttp.http.HttpProcessingError) as error:
             raise RequestFailed("malformed stream", str(error)) from error
 
-    async def _discover(self, model: str | None, timeout_s: float) -> None:
+    async def engine(self) -> Engine:
+        """What it says of its caches, if it is an engine."""
+        try:
+            async with asyncio.timeout(30):
+                return await discover(self.session, str(self.url))
+        except (EngineError, TimeoutError) as error:
+            raise BenchError(f"This needs the URL of an engine, not a router. {error}") from error
+
+    async def _prepare(self, model: str | None, timeout_s: float) -> None:
         try:
             async with (
                 asyncio.timeout(timeout_s),
@@ -129,7 +137,6 @@ class Endpoint:
         if model is None and not listed:
             raise BenchError(f"{self.url} lists no models.")
         self.model = model or listed[0].id
-        self.context_tokens = next((m.max_model_len for m in listed if m.id == self.model), None)
         for self.exact_outputs in (True, False):
             try:
                 await self.ask("Hello", 2, timeout_s)
@@ -156,7 +163,7 @@ async def open_endpoint(
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:
         endpoint = Endpoint(session, _root(url), api)
-        await endpoint._discover(model, timeout_s)
+        await endpoint._prepare(model, timeout_s)
         yield endpoint
 
 

@@ -75,7 +75,7 @@ def _chat(author: _Author, workers: int) -> None:
         pasted = author.random() < 0.2
         return author.size(5000, 1.0, 60_000) if pasted else author.size(100, 1.1, 3000)
 
-    for start_s in author.starts_s(0.4 * workers, 600):
+    for start_s in author.starts_s(0.72 * workers, 400):
         prompt = author.extend(author.popular(systems), message())
         author.begin(prompt, author.size(280, 0.8, 3000), start_s)
         while author.random() < 0.78 and prompt.tokens < 60_000:
@@ -86,7 +86,7 @@ def _chat(author: _Author, workers: int) -> None:
 def _agents(author: _Author, workers: int) -> None:
     """Tool loops: long, growing contexts, quick returns, and a compaction when they fill up."""
     harnesses = [author.extend(_Prompt(), author.size(11_000, 0.3, 24_000)) for _ in range(3)]
-    for start_s in author.starts_s(0.014 * workers, 2400):
+    for start_s in author.starts_s(0.016 * workers, 2000):
         opening = author.extend(author.popular(harnesses), author.size(6000, 0.9, 40_000))
         author.begin(opening, author.size(200, 1.0, 6000), start_s)
         for _ in range(author.size(26, 0.7, 120)):
@@ -104,7 +104,7 @@ def _documents(author: _Author, workers: int) -> None:
     library = [
         author.extend(system, author.size(18_000, 0.7, 100_000)) for _ in range(40 * workers)
     ]
-    for start_s in author.starts_s(1.2 * workers, 800):
+    for start_s in author.starts_s(1.7 * workers, 600):
         prompt = author.extend(author.popular(library), author.size(60, 0.7, 1000))
         author.begin(prompt, author.size(150, 0.7, 1500), start_s)
 
@@ -112,14 +112,14 @@ def _documents(author: _Author, workers: int) -> None:
 def _hot_prompt(author: _Author, workers: int) -> None:
     """One long system prompt, in more demand than any one worker can meet."""
     system = author.extend(_Prompt(), 12_000)
-    for start_s in author.starts_s(4.5 * workers, 240):
+    for start_s in author.starts_s(5.5 * workers, 200):
         prompt = author.extend(system, author.size(400, 1.1, 12_000))
         author.begin(prompt, author.size(150, 0.8, 2000), start_s)
 
 
 def _no_reuse(author: _Author, workers: int) -> None:
     """Nothing is shared, so only balance can help."""
-    for start_s in author.starts_s(2.0 * workers, 500):
+    for start_s in author.starts_s(2.35 * workers, 400):
         prompt = author.extend(_Prompt(), author.size(3500, 1.1, 100_000))
         author.begin(prompt, author.size(220, 0.8, 3000), start_s)
 

@@ -17,10 +17,14 @@ _FLOOR_LINE = {"color": "#222", "dash": "dash", "width": 1}
 
 def colours(findings: Findings) -> dict[str, str]:
     """Ours, and the others that lead at some speed or, failing that, at the highest."""
-    ranks = [
-        [s.policy for s in findings.at(speed) if s.policy != OURS]
-        for speed in reversed(findings.speeds)
-    ]
+    ranks = []
+    for speed in reversed(findings.speeds):
+        # A variant that changed nothing would only hide its twin's line.
+        distinct: dict[float, str] = {}
+        for summary in findings.at(speed):
+            if summary.policy != OURS:
+                distinct.setdefault(summary.ttft_mean_s, summary.policy)
+        ranks.append(list(distinct.values()))
     leaders = dict.fromkeys([*(policy for rank in ranks for policy in rank[:1]), *ranks[0][:3]])
     return {OURS: _OUR_COLOUR, **dict(zip(leaders, _LEADER_COLOURS, strict=False))}
 
@@ -126,7 +130,7 @@ def _plot(title: str, height: int) -> go.Figure:
 
 def _axis(figure: Figure) -> dict[str, Any]:
     if figure.best is max:
-        return {"range": [-0.03, 1.03], "tickformat": ".0%"}
+        return {"tickformat": ".1~%"}
     return {"type": "log", "minorloglabels": "complete"}
 
 

@@ -8,10 +8,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-import aiohttp
 import msgspec
 import numpy as np
-from prometheus_client.parser import text_string_to_metric_families
 
 from warmroute.benchmarks.endpoint import Endpoint
 from warmroute.benchmarks.prompts import PromptWriter
@@ -63,8 +61,9 @@ def save_profile(profile: Profile, path: Path) -> None:
 
 async def fit_profile(endpoint: Endpoint, base: Profile) -> Profile:
     """Time an idle engine. It does not publish its batch limits, so those stay as in `base`."""
-    cache_tokens = await _cache_tokens(endpoint)
-    context_tokens = min(cache_tokens, endpoint.context_tokens or base.context_tokens)
+    engine = await endpoint.engine()
+    cache_tokens = min(c.capacity_blocks * c.block_size for c in engine.caches.values())
+    context_tokens = min(cache_tokens, engine.context_tokens)
     # The margin is for a chat template.
     longest_tokens = min(_LONGEST_TOKENS, context_tokens - _OUTPUT_TOKENS - 64)
     if longest_tokens < 128:
@@ -117,22 +116,4 @@ async def _sample(endpoint: Endpoint, prompt_tokens: int) -> Sample:
         raise BenchError(f"{endpoint.url} stopped after one token, so decoding cannot be timed.")
     return Sample(
         answer.prompt_tokens or prompt_tokens, answer.first_token_at_s - sent_s, answer.tpot_s
-    )
-
-
-async def _cache_tokens(endpoint: Endpoint) -> int:
-    try:
-        async with endpoint.session.get(
-            endpoint.url / "metrics", timeout=aiohttp.ClientTimeout(total=30), allow_redirects=False
-        ) as reply:
-            for family in text_string_to_metric_families(await reply.text()):
-                for sample in family.samples:
-                    if sample.name == "vllm:cache_config_info":
-                        # vLLM keeps one block for itself.
-                        blocks = int(sample.labels["num_gpu_blocks"]) - 1
-                        return blocks * int(sample.labels["block_size"])
-    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError):
-        pass
-    raise BenchError(
-        f"{endpoint.url}/metrics gives no cache size. Give the URL of an engine, not of a router."
     )

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from warmroute.benchmarks.results import DEFAULT_SLO, Slo
-from warmroute.benchmarks.workload import BenchError, Workload
+from warmroute.benchmarks.workload import BenchError, Request, Workload
 from warmroute.workers.engine.profile import Profile
 
 TIMEOUT_S = 300.0
@@ -68,3 +68,19 @@ class Scale:
 def head(workload: Workload, requests: int | None) -> Workload:
     """The first rows. A request only ever follows an earlier one, so they stand alone."""
     return replace(workload, requests=workload.requests[:requests])
+
+
+def cut_sessions(workload: Workload, pauses_s: float) -> Workload:
+    """End each session after `pauses_s` of pauses, so that no straggler drags a run on."""
+    requests: list[Request] = []
+    # By index in the source: the new index, and the pauses so far.
+    kept: dict[int, tuple[int, float]] = {}
+    for index, request in enumerate(workload.requests):
+        after, paused_s = None, 0.0
+        if request.after is not None:
+            after, paused_s = kept.get(request.after, (0, math.inf))
+        if (paused_s := paused_s + request.delay_s) <= pauses_s:
+            kept[index] = len(requests), paused_s
+            requests.append(replace(request, after=after))
+    note = f"Sessions end after {pauses_s:g} s of pauses, before scaling."
+    return replace(workload, requests=requests, notes=(*workload.notes, note))

@@ -10,11 +10,11 @@ from rich.progress import Progress
 from warmroute.benchmarks.endpoint import Endpoint
 from warmroute.benchmarks.findings import OURS, Findings
 from warmroute.benchmarks.generators import GENERATORS, generate
-from warmroute.benchmarks.knee import KNEE_IN_SLO, KNEE_MULTIPLES, find_knee
+from warmroute.benchmarks.knee import KNEE_IN_SLO, KNEE_MULTIPLES, Knee, find_knee
 from warmroute.benchmarks.live import replay
 from warmroute.benchmarks.policies import POLICIES
 from warmroute.benchmarks.results import Summary, floor, summarize
-from warmroute.benchmarks.runner import Setup, open_runner
+from warmroute.benchmarks.runner import Runner, Setup, open_runner
 from warmroute.benchmarks.traces import read_trace
 from warmroute.benchmarks.workload import BenchError, Workload
 
@@ -48,33 +48,45 @@ async def study_virtual(
     limit = min(setup.profile.context_tokens, setup.profile.cache_tokens)
     if too_long := sum(request.prompt_tokens >= limit for request in setup.workload.requests):
         notes.append(f"{too_long:,} prompts exceed the engine's {limit:,} tokens, and always fail.")
-    peer_knee = our_knee = None
+    knee = our_knee = None
     async with open_runner(setup, progress) as runner:
         if speeds is None:
-            # The list opens with its weakest rules. A strong one in the lead saves runs.
-            peers = [policy for policy in reversed(policies) if POLICIES[policy].peer]
-            if not peers:
-                raise BenchError("--knee needs at least one peer among the policies.")
-            fields = [peers, [OURS]] if OURS in policies else [peers]
-            peer_knee, *ours = await asyncio.gather(*(find_knee(runner.run, f) for f in fields))
-            if peer_knee is None:
-                raise BenchError(
-                    f"There is no knee between speeds 1/1024 and 1024: the peers keep "
-                    f"{KNEE_IN_SLO:.0%} in SLO at all of them, or at none. "
-                    "Change --workers, or use a longer workload."
+            if OURS in policies:
+                knee, our_knee = await asyncio.gather(
+                    peer_knee(runner, policies), find_knee(runner.run, [OURS])
                 )
-            our_knee = ours[0] if ours else None
-            if ours and our_knee is None:
-                notes.append(f"{OURS} has no knee between speeds 1/1024 and 1024.")
-            speeds = [float(f"{peer_knee.speed * times:.6g}") for times in KNEE_MULTIPLES]
+                if our_knee is None:
+                    notes.append(f"{OURS} has no knee between speeds 1/1024 and 1024.")
+            else:
+                knee = await peer_knee(runner, policies)
+            speeds = speeds_around(knee, KNEE_MULTIPLES)
         summaries = await runner.sweep(policies, speeds)
     setting = (
         f"{len(setup.workload.requests):,} requests in virtual time on {setup.workers} workers, "
         f"profile {profile_name}, seed {setup.seed}, timeout {setup.timeout_s:g} s"
     )
     return Findings(
-        setup.workload.name, setting, True, summaries, _floor(setup), notes, peer_knee, our_knee
+        setup.workload.name, setting, True, summaries, _floor(setup), notes, knee, our_knee
     )
+
+
+async def peer_knee(runner: Runner, policies: Sequence[str]) -> Knee:
+    # The list opens with its weakest rules. A strong one in the lead saves runs.
+    peers = [policy for policy in reversed(policies) if POLICIES[policy].peer]
+    if not peers:
+        raise BenchError("--knee needs at least one peer among the policies.")
+    knee = await find_knee(runner.run, peers)
+    if knee is None:
+        raise BenchError(
+            f"There is no knee between speeds 1/1024 and 1024: the peers keep {KNEE_IN_SLO:.0%} "
+            "in SLO at all of them, or at none. Use fewer workers or a longer workload if it is "
+            "too light, or a faster profile if it is too heavy."
+        )
+    return knee
+
+
+def speeds_around(knee: Knee, multiples: Sequence[float]) -> list[float]:
+    return [float(f"{knee.speed * multiple:.6g}") for multiple in multiples]
 
 
 async def study_live(
@@ -82,23 +94,27 @@ async def study_live(
 ) -> Findings:
     workload, summaries, notes = setup.workload, [], list(setup.workload.notes)
     for speed in speeds:
-        bar = progress.add_task(f"Replaying at speed {speed:g}", total=len(workload.requests))
-        result = await replay(
-            workload,
-            endpoint,
-            speed=speed,
-            timeout_s=setup.timeout_s,
-            on_done=partial(progress.advance, bar),
-        )
-        progress.remove_task(bar)
-        name = endpoint.url.authority
-        summaries.append(summarize(name, speed, result.outcomes, setup.profile, setup.slo))
-        notes += [f"At speed {speed:g}: {note}" for note in result.notes()]
+        summary, remarks = await measure(setup, endpoint, endpoint.url.authority, speed, progress)
+        summaries.append(summary)
+        notes += [f"At speed {speed:g}: {remark}" for remark in remarks]
     setting = (
         f"{len(workload.requests):,} requests to {endpoint.url}, model {endpoint.model}, "
         f"timeout {setup.timeout_s:g} s"
     )
     return Findings(workload.name, setting, False, summaries, _floor(setup), notes)
+
+
+async def measure(
+    setup: Setup, endpoint: Endpoint, name: str, speed: float, progress: Progress
+) -> tuple[Summary, list[str]]:
+    """One live run, and any notes on it."""
+    bar = progress.add_task(f"Replaying at speed {speed:g}", total=len(setup.workload.requests))
+    on_done = partial(progress.advance, bar)
+    result = await replay(
+        setup.workload, endpoint, speed=speed, timeout_s=setup.timeout_s, on_done=on_done
+    )
+    progress.remove_task(bar)
+    return summarize(name, speed, result.outcomes, setup.profile, setup.slo), result.notes()
 
 
 def _floor(setup: Setup) -> Summary:

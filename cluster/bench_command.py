@@ -1,6 +1,5 @@
 """`warmroute bench`. The work is imported late, so that `--help` is instant."""
 
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,12 @@ import click
 API_KEY_VARIABLE = "WARMROUTE_BENCH_API_KEY"
 
 
-class _Positive(click.ParamType):
+class _Positive(click.ParamType[float]):
     name = "number"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = click.FLOAT.convert(value, param, ctx)
-        if not (math.isfinite(number) and 1e-6 <= number <= 1e6):
+        if not 1e-6 <= number <= 1e6:
             self.fail(f"{value} is not between 0.000001 and 1000000.", param, ctx)
         return number
 

@@ -3,6 +3,7 @@
 import logging
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate, chain
 from typing import Any
 
@@ -12,7 +13,6 @@ import tokenizers
 
 from warmroute.protos.digest import TOKEN_TYPECODE
 from warmroute.router.prompt.model_files import Spec
-from warmroute.router.prompt.prompt import NotLocal
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Encoder:
     """
 
     def __init__(self, spec: Spec) -> None:
-        self._backend: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
+        self._backend = tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
         vocabulary: dict[str, int] = self._backend.get_vocab()
         self.vocabulary_size = max(vocabulary.values()) + 1
         self.longest_token_chars = max(map(len, vocabulary))
@@ -42,20 +42,24 @@ class Encoder:
         text_at = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
         self.opening: list[int] = sample.ids[: text_at[0]]
         self.closing: list[int] = sample.ids[text_at[-1] + 1 :]
-        self.fast = False
+        self._fast: fastokens.Tokenizer | None = None
         self._adopt_fastokens(spec)
 
     def encode(self, texts: list[str]) -> tuple["array[int]", Sequence[int]]:
         """The texts' tokens end to end, and how many there are up to the end of each."""
-        if not self.fast:
-            batch = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-            tokens = array(TOKEN_TYPECODE, chain.from_iterable(each.ids for each in batch))
-            return tokens, list(accumulate(map(len, batch)))
-        try:
-            packed, offsets = self._backend.encode_batch_flat(texts)
-        except ValueError as error:
-            raise NotLocal("the text is beyond the tokenizer's limits") from error
-        return array(TOKEN_TYPECODE, packed), array("Q", offsets)[1:]
+        # Its regex engine takes this one character for a space, which Unicode no longer does.
+        if self._fast and not any("\u180e" in text for text in texts):
+            # It fails on a byte that the vocabulary lacks, and on text that exhausts its regex.
+            with suppress(ValueError):
+                packed, offsets = self._fast.encode_batch_flat(texts)
+                return array(TOKEN_TYPECODE, packed), array("Q", offsets)[1:]
+        batch = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        tokens = array(TOKEN_TYPECODE, chain.from_iterable(each.ids for each in batch))
+        return tokens, list(accumulate(map(len, batch)))
+
+    @property
+    def fast(self) -> bool:
+        return self._fast is not None
 
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._backend.decode(list(tokens), skip_special_tokens=True)
@@ -95,7 +99,7 @@ class Encoder:
         except ValueError:
             agrees = False
         if agrees:
-            self._backend, self.fast = fast, True
+            self._fast = fast
         else:
             logger.info("fastokens does not support this tokenizer, so new text is read slower")
 

@@ -81,7 +81,10 @@ class EngineRenderer:
     async def fingerprint(self, url: str) -> Fingerprint | None:
         """How the engine was told to render, if it says."""
         status, data = await self._call("GET", url + "/inference/v1/render_fingerprint")
-        return _decode(data, Fingerprint) if status == 200 else None
+        try:
+            return msgspec.json.decode(data, type=Fingerprint) if status == 200 else None
+        except ValueError:
+            return None
 
     async def render(self, url: str, kind: Kind, fields: Fields, media: bool) -> Rendered | None:
         """None if the engine offers no way to ask. Raises PromptError if it refuses the request."""

@@ -11,7 +11,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from warmroute.router.prompt import request
-from warmroute.router.prompt.conversations import Conversations
+from warmroute.router.prompt.conversations import HURRIED_NEW_BYTES, Conversations
 from warmroute.router.prompt.digester import Digested, Digester
 from warmroute.router.prompt.messages import MEDIA_MARK
 from warmroute.router.prompt.probes import TURNS
@@ -23,7 +23,7 @@ CONVERSATION_BYTES = 128 << 20
 DIGEST_BYTES = 64 << 20
 # Parsing holds the GIL, and takes time and memory by the value. A longer context raises this.
 MAX_VALUES = 500_000
-HURRIED_TOKENS = 16_384
+_HURRIED_TOKENS = 16_384
 _HURRIED_BYTES = 1 << 20
 _HURRIED_MESSAGES = 512
 _HOME_CHARS, _HOME_TOKENS = 1024, 256
@@ -92,7 +92,11 @@ class LocalReader:
         return self._digester.digest(data, start, special, self._context_tokens, hurried)
 
     def _draft_chat(self, fields: Fields, seed: int, hurried: bool) -> Draft:
+        variables = (fields.get(name, b"") for name in ("documents", "chat_template_kwargs"))
+        if hurried and sum(map(len, variables)) > HURRIED_NEW_BYTES:
+            raise Slow
         options = request.options(ChatOptions, fields)
+        options.tools = self._conversations.tools(fields, seed, hurried)
         template, text = None, None
         with suppress(NotLocal):
             template = self._chat and self._chat.template(options)
@@ -133,6 +137,6 @@ class LocalReader:
 
 
 def digest_tokens(tokens: Sequence[int], start: Digested, hurried: bool) -> Digested:
-    if hurried and len(tokens) > HURRIED_TOKENS:
+    if hurried and len(tokens) > _HURRIED_TOKENS:
         raise Slow
     return start.plus(tokens)

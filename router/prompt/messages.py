@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from warmroute.router.prompt.prompt import PromptError
 from warmroute.router.prompt.request import ITEMS, decode
+from warmroute.router.prompt.sandbox import Printable
 
 Message = dict[str, Any]
 
@@ -52,6 +53,7 @@ class Conversation:
     home_key: int
     messages: list[Message] = field(default_factory=list)
     text_chars: int = 0
+    argument_chars: int = 0
     media_count: int = 0
     has_user: bool = False
     has_developer: bool = False
@@ -142,6 +144,9 @@ class Conversation:
                     f"`{name}.tool_calls` must be a list of objects with an `id`, a `type` and a "
                     "`function` that has a `name` and a string of `arguments`"
                 ) from None
+            self.argument_chars += sum(
+                len(call["function"]["arguments"]) for call in sent.tool_calls
+            )
         reasoning = sent.reasoning_content if sent.reasoning is None else sent.reasoning
         if reasoning is None:
             return message
@@ -156,13 +161,14 @@ def _texts(parts: list[Message]) -> list[str]:
 
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"]
+    source = function["arguments"]
     try:
-        arguments = json.loads(function["arguments"])
+        arguments = json.loads(source)
     except ValueError:
         arguments = None
     # Templates that print a whole call show its keys in the order that vLLM's validation leaves.
     function = {"arguments": None, "name": function["name"]} | function
-    function["arguments"] = arguments if isinstance(arguments, dict) else {}
+    function["arguments"] = Printable(arguments, len(source)) if isinstance(arguments, dict) else {}
     ordered = {"id": call["id"], "function": function, "type": call["type"]}
     return ordered | call | ordered
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import aiohttp
@@ -39,7 +41,7 @@ class PromptReader:
         self._files: ModelFiles | None = None
         # The kinds of request whose local tokens were seen to equal the engine's.
         self._confirmed: Collection[Kind] = ()
-        self._recheck_at_s: float | None = None
+        self._check_at_s = math.inf
 
     @classmethod
     async def open(
@@ -59,7 +61,7 @@ class PromptReader:
         self, kind: Kind, fields: Fields, seed: int, block_sizes: Collection[int], engine_url: str
     ) -> Prompt:
         """Raises PromptError only for a request that is malformed or past a stated limit."""
-        if self._recheck_at_s is not None and time.monotonic() >= self._recheck_at_s:
+        if time.monotonic() >= self._check_at_s:
             await self._check(engine_url)
         local, confirmed = self._local, kind in self._confirmed
         start = Digested.empty(seed, block_sizes)
@@ -91,26 +93,29 @@ class PromptReader:
 
     async def _check(self, url: str) -> bool:
         """Learns how the engine renders. If it does not answer, a later request tries again."""
-        self._recheck_at_s = None
+        self._check_at_s = math.inf
+        checked = False
         try:
             fingerprint = await self._engine.fingerprint(url)
             samples = await ask_for_samples(self._engine, url)
+            if fingerprint:
+                await self._load(fingerprint.manifest.flags, samples, fingerprint.uses_templates)
+            else:
+                await self._load(self._settings, samples, uses_templates=True)
+            checked = True
         except NoAnswer as error:
             logger.warning("Cannot compare tokens with %s yet: %s", url, error)
-            return False
         finally:
-            self._recheck_at_s = time.monotonic() + RECHECK_S
-        self._recheck_at_s = None
-        if fingerprint:
-            await self._load(fingerprint.manifest.flags, samples, fingerprint.uses_templates)
-        else:
-            await self._load(self._settings, samples, uses_templates=True)
-        return True
+            # Also if the request that came upon the check was cancelled.
+            if not checked:
+                self._check_at_s = time.monotonic() + RECHECK_S
+        return checked
 
     async def _load(
         self, settings: ChatSettings, samples: list[Sample], uses_templates: bool
     ) -> None:
-        tokenizer, agrees = None, {}
+        tokenizer = None
+        agrees: dict[Kind, bool] = {}
         if self._files:
             tokenizer, agrees = await asyncio.to_thread(
                 load_agreeing, self._files, settings, samples
@@ -132,4 +137,6 @@ async def _run(step: Callable[..., T], *arguments: Any) -> T:
         return step(*arguments, True)
     except Slow:
         pass
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, step, *arguments, False)
+    return await asyncio.get_running_loop().run_in_executor(
+        _THREADS, partial(step, *arguments, False)
+    )

@@ -13,32 +13,6 @@ from warmroute.router.prompt.prompt import Fields, PromptError
 T = TypeVar("T")
 
 
-class Function(Struct):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: Any = None
-    defer_loading: Any = None
-
-
-class Tool(Struct):
-    function: Function
-    type: Literal["function"] = "function"
-    defer_loading: Any = None
-
-    def for_template(self) -> dict[str, Any]:
-        function = msgspec.structs.asdict(self.function)
-        tool = {"type": self.type, "function": function}
-        if self.defer_loading is not None:
-            tool["defer_loading"] = self.defer_loading
-            if function["defer_loading"] is None:
-                function["defer_loading"] = self.defer_loading
-        for key in ("strict", "defer_loading"):
-            if function[key] is None:
-                del function[key]
-        return tool
-
-
 class Options(Struct):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -50,7 +24,8 @@ class ChatOptions(Options):
     add_special_tokens: bool = False
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    tools: list[Tool] | None = None
+    # Set by the caller from `parse_tools`, whose result is worth remembering.
+    tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     documents: list[dict[str, str]] | None = None
     reasoning_effort: str | None = None
@@ -75,10 +50,11 @@ _SLICE_BYTES = 1 << 20
 _TEXT = msgspec.json.Decoder(str)
 ITEMS = msgspec.json.Decoder(list[Raw])
 # Lax, because vLLM too takes "true" for true and 5.0 for 5.
-_OPTIONS = {
+_OPTIONS: dict[type, dict[str, "msgspec.json.Decoder[Any]"]] = {
     kind: {
         field.name: msgspec.json.Decoder(field.type, strict=False)
         for field in msgspec.structs.fields(kind)
+        if field.name != "tools"
     }
     for kind in (ChatOptions, CompletionOptions)
 }

@@ -16,8 +16,8 @@ from warmroute.router.prompt.sandbox import SANDBOX
 # Some templates take time by the square of the number of messages.
 MAX_RENDER_S = 5.0
 _FEW_MESSAGES = 512
-# Ends a message that is to be continued. The space shows whether the template trims it.
-_CONTINUE_MARK = "WARMROUTE7CONTINUE7MARK "
+# What transformers puts after a message to be continued. The space shows whether it was trimmed.
+_CONTINUE_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
 # In `chat_template_kwargs` these are not variables: they steer transformers, or vLLM refuses them.
 _CONTROLS = frozenset(
     {"chat_template", "conversation", "conversations", "messages", "max_length", "padding"}
@@ -82,7 +82,7 @@ class Template:
             options.tool_choice == "none" and self._settings.exclude_tools_when_tool_choice_none
         )
         if options.tools and not hidden:
-            variables["tools"] = [tool.for_template() for tool in options.tools]
+            variables["tools"] = options.tools
         variables |= {name: value for name, value in asked.items() if value not in (None, "auto")}
         variables.pop("continue_final_message", None)
         return variables

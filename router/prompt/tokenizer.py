@@ -10,6 +10,7 @@ from warmroute.router.prompt.model_files import ModelFiles, Spec
 from warmroute.router.prompt.prompt import NotLocal
 from warmroute.router.prompt.request import ChatOptions, CompletionOptions
 from warmroute.router.prompt.template import ChatSettings, Template
+from warmroute.router.prompt.tools import parse_tools
 
 
 class Tokenizer:
@@ -42,6 +43,7 @@ class Tokenizer:
     def chat_text(self, body: Mapping[str, Any]) -> tuple[str, ChatOptions]:
         fields = request.as_fields(body)
         options = request.options(ChatOptions, fields)
+        options.tools = parse_tools(fields)
         template = self.template(options)
         data = request.required(fields, "messages")
         conversation = Conversation.parse(data, template.takes_parts, seed=0)

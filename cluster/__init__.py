@@ -1,1 +1,8 @@
-"""Configuration, the `warmroute` command and the Ray Serve application."""
+"""Configuration, the `warmroute` command, and the Serve application on a local Ray."""
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PORT = 8000
+
+
+def router_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

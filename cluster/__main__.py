@@ -1,0 +1,3 @@
+from warmroute.cluster.cli import main
+
+main(prog_name="warmroute")

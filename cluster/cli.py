@@ -1,0 +1,61 @@
+"""The `warmroute` command. Each subcommand imports what it needs, so that --help is quick."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from warmroute.cluster import DEFAULT_MODEL, DEFAULT_PORT, router_url
+from warmroute.cluster.bench_command import bench
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="warmroute")
+def main() -> None:
+    """A cache-aware router for self-hosted LLMs."""
+
+
+@main.command()
+@click.argument("config_path", metavar="[CONFIG.yaml]", required=False, type=Path)
+@click.option(
+    "--engine",
+    type=click.Choice(["vllm", "torch", "sim"], case_sensitive=False),
+    help="Default: vllm where vLLM and a GPU are present, else torch. sim runs no model.",
+)
+@click.option("--model", metavar="M", help=f"A hub name or a folder. Default: {DEFAULT_MODEL}.")
+@click.option("--workers", type=int, metavar="N", help="Default: as many as the GPUs hold, or 2.")
+@click.option("--port", type=int, metavar="P", help=f"Default: {DEFAULT_PORT}.")
+@click.option("--chat-template", metavar="FILE", help="A Jinja file to replace the model's own.")
+@click.option(
+    "--attach",
+    multiple=True,
+    metavar="URL",
+    help="Route to a vLLM that is already running, and launch none. Repeat for each engine.",
+)
+def up(config_path: Path | None, attach: tuple[str, ...], **options: Any) -> None:
+    """Run a router and its workers on this machine, until Ctrl-C.
+
+    Flags override CONFIG.yaml.
+    """
+    from warmroute.cluster.config_loader import load_config
+    from warmroute.cluster.local_ray import ray_environment
+    from warmroute.cluster.supervisor import supervise
+
+    options["attach"] = list(attach) or None
+    flags = {key: value for key, value in options.items() if value is not None}
+    config = load_config(config_path, flags)
+    raise SystemExit(supervise("warmroute.cluster.driver", config, ray_environment(config)))
+
+
+@main.command()
+@click.option("--port", type=click.IntRange(1, 65535), default=DEFAULT_PORT, show_default=True)
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
+def status(port: int, host: str, as_json: bool) -> None:
+    """Show a running router's models and workers."""
+    from warmroute.cluster.status import show_status
+
+    show_status(router_url(host, port), as_json)
+
+
+main.add_command(bench)

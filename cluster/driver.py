@@ -1,0 +1,170 @@
+"""The process behind `warmroute up`: it starts the fleet, then reports what happens to it."""
+
+import json
+import os
+import shlex
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+
+from warmroute.cluster import DEFAULT_PORT, preflight
+from warmroute.cluster.config import Config
+from warmroute.cluster.errors import UserError
+from warmroute.cluster.local_ray import start_ray
+from warmroute.cluster.logs import LogFollower
+from warmroute.cluster.status import get_json
+from warmroute.cluster.supervisor import join_supervisor, leave
+
+_PROGRESS_EVERY_S = 10
+
+
+class Driver:
+    def __init__(self, config: Config, folder: Path) -> None:
+        self._config = config
+        self._folder = folder
+        self._log_folder = folder / "logs"
+        self._log_folder.mkdir()
+        self._logs = LogFollower(self._log_folder)
+        self._started_s = psutil.Process().create_time()
+        # The router and the workers that were up at the last look.
+        self._up: set[str] = set()
+
+    def run(self) -> None:
+        chat_templates = self._prepare()
+        self._say("Starting Ray")
+        start_ray(self._config, self._folder)
+        self._ray_pids = {child.pid: child.name() for child in psutil.Process().children()}
+        click.echo(self._welcome(self._deploy(chat_templates)))
+        while True:
+            time.sleep(1)
+            self._look()
+
+    def _prepare(self) -> dict[str, str]:
+        """Returns the chat templates, by the name that each one's model is served under."""
+        preflight.check_machine(self._config)
+        chat_templates: dict[str, str] = {}
+        for entry in self._config.models:
+            names = preflight.served_names(entry)
+            if entry.chat_template:
+                chat_templates |= dict.fromkeys(names, entry.chat_template)
+        for entry in self._config.models:
+            if not entry.attach:
+                preflight.download(entry, self._say)
+        # vLLM may need files that we do not know of. The built-in engine now has all of its own.
+        if all(entry.engine in ("sim", "torch") for entry in self._config.models):
+            os.environ["HF_HUB_OFFLINE"] = "1"
+        return chat_templates
+
+    def _deploy(self, chat_templates: dict[str, str]) -> dict[str, Any]:
+        """Returns the router's status, once every worker serves."""
+        from ray import serve
+
+        from warmroute.cluster.application import build_application, plan_workers
+
+        for entry in self._config.models:
+            if entry.attach:
+                self._say(f"Attaching to {', '.join(entry.attach)}")
+            else:
+                workers = "worker" if entry.workers == 1 else "workers"
+                self._say(f"Starting {entry.workers} {entry.engine} {workers} for {entry.name}")
+        application = build_application(self._config, chat_templates, self._log_folder)
+        serve.run_many(
+            [serve.RunTarget(application, name="warmroute")],
+            wait_for_ingress_deployment_creation=False,
+            wait_for_applications_running=False,
+        )
+        names = plan_workers(self._config).keys()
+        progress_at_s = time.monotonic() + _PROGRESS_EVERY_S
+        while True:
+            time.sleep(0.2)
+            overview = serve.status().applications["warmroute"]
+            status = self._look()
+            if overview.status == "DEPLOY_FAILED":
+                raise UserError(_deploy_failure(overview))
+            models = status["models"] if status else []
+            for model in models:
+                if model["problem"]:
+                    raise UserError(f"cannot read prompts for {model['name']}: {model['problem']}")
+            # An engine's data-parallel ranks are workers of their own, behind one URL.
+            engines = {w["url"] for model in models for w in model["workers"] if w["usable"]}
+            if status and len(engines) >= len(names) and all(model["ready"] for model in models):
+                return status
+            if time.monotonic() > progress_at_s:
+                progress_at_s += _PROGRESS_EVERY_S
+                for name in sorted(names - self._up):
+                    self._say(f"{name}: {self._logs.latest.get(name, 'starting')[:120]}")
+
+    def _look(self) -> dict[str, Any] | None:
+        """Reports what has changed, and returns the router's status if it answers."""
+        # This also buries the orphans that we adopt.
+        while pid := os.waitpid(-1, os.WNOHANG)[0]:
+            if pid in self._ray_pids:
+                raise UserError(f"Ray's {self._ray_pids[pid]} process has died")
+        status: dict[str, Any] | None = None
+        up = self._up - {"router"}
+        with suppress(OSError):
+            status = get_json(f"{self._config.url}/status", timeout_s=30)
+            workers = [worker for model in status["models"] for worker in model["workers"]]
+            up = {"router"} | {worker["name"] for worker in workers if worker["usable"]}
+        for alert in self._logs.new_alerts():
+            self._say(alert)
+        for name in sorted(up ^ self._up):
+            self._say(f"{name} is {'up' if name in up else 'down'}")
+        self._up = up
+        return status
+
+    def _welcome(self, status: dict[str, Any]) -> str:
+        config = self._config
+        model = status["models"][0]["name"]
+        body = {
+            "model": model,
+            "messages": [{"role": "user", "content": "What is the capital of France?"}],
+            "max_tokens": 32,
+        }
+        options = "" if config.host == "127.0.0.1" else f" --host {config.host}"
+        options += "" if config.port == DEFAULT_PORT else f" --port {config.port}"
+        simulated = any(entry.engine == "sim" and entry.name == model for entry in config.models)
+        return (
+            f"{self._stamp()}Ready at {config.url}\n\n"
+            f"curl {shlex.quote(config.url + '/v1/chat/completions')} "
+            f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}\n\n"
+            + ("The sim engine runs no model, so its text means nothing.\n" if simulated else "")
+            + f"`warmroute status{options}` shows the workers. Logs are in {self._log_folder}.\n"
+            "Ctrl-C stops everything."
+        )
+
+    def _stamp(self) -> str:
+        return f"[{time.time() - self._started_s:5.1f} s] "
+
+    def _say(self, text: str) -> None:
+        # The fleet outlives a reader of its output, such as `head`.
+        with suppress(OSError):
+            click.echo(self._stamp() + text)
+
+
+def _deploy_failure(overview: Any) -> str:
+    """The cause that a replica gave, without Serve's traceback around it."""
+    for name, deployment in overview.deployments.items():
+        if deployment.status == "DEPLOY_FAILED":
+            cause = deployment.message.rpartition("EngineError: ")[2]
+            return f"{name.removeprefix('worker-')} did not start: {cause.strip()}"
+    return str(overview.message)
+
+
+def main() -> None:
+    config, folder = join_supervisor()
+    try:
+        Driver(config, folder).run()
+    except UserError as error:
+        leave(folder, error.show)
+    except Exception:
+        leave(folder, traceback.print_exc)
+
+
+if __name__ == "__main__":
+    main()

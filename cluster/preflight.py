@@ -1,0 +1,98 @@
+"""What can be checked, and downloaded, before Ray starts."""
+
+import errno
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from warmroute.cluster import machine
+from warmroute.cluster.config import Config, ModelConfig
+from warmroute.cluster.errors import UserError
+from warmroute.cluster.status import get_json
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHTS = ["model*.safetensors"]
+_ADAPTER_FILES = ["adapter_*"]
+# With any of these, vLLM does not load the default weights from the default cache.
+_OWN_WEIGHTS_OPTIONS = ("--load-format", "--revision", "--download-dir")
+
+
+def check_machine(config: Config) -> None:
+    for entry in config.models:
+        if entry.engine and not machine.is_installed(entry.engine):
+            raise UserError(
+                f"the {entry.engine} engine is not installed. Install it with\n"
+                f"  {machine.install_command(entry.engine)}\n"
+                "or try warmroute without a model, with --engine sim."
+            )
+    wanted = sum(entry.gpus * entry.workers for entry in config.models)
+    if wanted and wanted > machine.gpu_count():
+        raise UserError(
+            f"too few GPUs: the workers need {wanted}, and this machine has {machine.gpu_count()}. "
+            "Lower `workers`, `gpus` or `tensor_parallel`."
+        )
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    try:
+        socket.create_server((config.host, config.port), family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(f"port {config.port} is in use; choose another with --port") from None
+        raise UserError(f"cannot listen at {config.url}: {error.strerror}") from None
+
+
+def served_names(entry: ModelConfig) -> set[str]:
+    """The names of the base models that an entry's workers serve. Asks those that are attached."""
+    if not entry.attach:
+        return {entry.name}
+    names = set()
+    for url in entry.attach:
+        try:
+            cards = [card for card in get_json(f"{url}/v1/models")["data"] if not card["parent"]]
+            known_as = [card[key] for card in cards for key in ("id", "root")]
+            names.add(known_as[0])
+        except OSError as error:
+            raise UserError(f"cannot attach to {url}: GET /v1/models failed: {error}") from None
+        except (LookupError, TypeError):
+            raise UserError(f"cannot attach to {url}: its /v1/models is not vLLM's") from None
+        if "model" in entry.model_fields_set and entry.model not in known_as:
+            raise UserError(f"{url} serves {known_as[0]}, not {entry.model}")
+    return names
+
+
+def download(entry: ModelConfig, say: Callable[[str], None]) -> None:
+    """Fetches a model once, with progress, before its workers each look for it."""
+    folder = _fetch(entry.model, _SMALL_FILES, "the tokenizer", say)
+    if entry.engine == "vllm":
+        for adapter in entry.adapters.values():
+            _fetch(adapter, _ADAPTER_FILES, "the weights", say)
+        # `params.json` marks Mistral's layout, of which vLLM prefers other files.
+        options = {argument.partition("=")[0].replace("_", "-") for argument in entry.vllm_args}
+        if options.intersection(_OWN_WEIGHTS_OPTIONS) or (folder / "params.json").exists():
+            return
+    if entry.engine != "sim":
+        _fetch(entry.model, _WEIGHTS, "the weights", say)
+
+
+def _fetch(source: str, patterns: list[str], what: str, say: Callable[[str], None]) -> Path:
+    if Path(source).is_absolute():
+        return Path(source)
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        try:
+            folder = Path(snapshot_download(source, allow_patterns=patterns, local_files_only=True))
+            if any(folder.glob(patterns[0])):
+                return folder
+        except errors.LocalEntryNotFoundError:
+            pass
+        say(f"Downloading {what} of {source}")
+        return Path(snapshot_download(source, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        raise UserError(f"{source} is gated: accept its terms and run `hf auth login`") from None
+    except (errors.HFValidationError, errors.RepositoryNotFoundError):
+        raise UserError(
+            f"unknown model {source}: it is neither a folder nor on the Hugging Face hub. "
+            "If it is private, run `hf auth login`."
+        ) from None
+    except Exception as error:
+        raise UserError(f"cannot download {source}: {error.__cause__ or error}") from None

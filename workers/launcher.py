@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _HOST = "127.0.0.1"
 _STOP_WAIT_S = 10
+_MAX_CAUSE_CHARS = 1500
 _RESERVED_OPTIONS = ("--host", "--port", "--uds")
 _EXCEPTION = re.compile(r"\b(?:\w+Error|\w*Exception): .*|\berror: .*|\bValue error, .*")
 
@@ -92,7 +93,7 @@ class VllmProcess:
             # Progress bars end their lines with a carriage return.
             *lines, unfinished = re.split(r"[\r\n]", unfinished + decoder.decode(data))
             for line in filter(None, lines):
-                self._last_lines.append(line)
+                self._last_lines.append(line[:_MAX_CAUSE_CHARS])
                 logger.info("%s", line)
 
     async def _await_health(self) -> None:

@@ -22,7 +22,7 @@ class Publisher:
         self._recent: deque[list[bytes]] = deque(maxlen=replay_batches)
         self._next_sequence = 0
         # A PUB socket drops what it cannot queue, so sending never waits.
-        self._live = context.socket(zmq.PUB, socket_class=zmq.Socket)
+        self._live = context.socket(zmq.PUB)
         self._live.bind(self.endpoint)
         self._replay = context.socket(zmq.ROUTER)
         # So does a ROUTER, which must therefore have room for a whole replay.

@@ -24,7 +24,7 @@ class _PagedLayer(DynamicLayer):
     """One layer's KV for every block of the pool, shown to the model as one sequence's."""
 
     def __init__(self, slot_count: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._slot_count = slot_count
         self._stores: list[torch.Tensor] = []
         # Where each position of the current sequence lives, and how many are computed already.

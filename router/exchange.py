@@ -58,7 +58,7 @@ class Exchange:
             raise ApiError(
                 400,
                 f"This model's maximum context length is {pool.context_tokens} tokens, with the "
-                f"reply. The prompt alone has {prompt.token_count}.",
+                f"reply. The prompt alone has at least {prompt.token_count}.",
                 code="context_length_exceeded",
             )
         return Job(

@@ -56,7 +56,7 @@ class Scheduler:
             serves = job.adapter is None or job.adapter in view.info.adapters
             if view.usable and serves and name not in job.avoid:
                 size, held = view.info.block_size, view.resident
-                blocks = bisect_left(job.digests.get(size, ()), True, key=lambda d: d not in held)  # noqa: B023
+                blocks = bisect_left(job.digests.get(size, ()), True, key=lambda d: d not in held)
                 cached = min(blocks, (job.prompt_tokens - 1) // size) * size
                 options.append(((job.prompt_tokens - cached) * (view.in_flight + 1), name, cached))
         if not options:

@@ -35,7 +35,7 @@ def peer_program(
     """Run one of PROGRAMS over the engines, with more `arguments` such as its `--policy`."""
     executable = env / "bin" / program
     if not executable.exists():
-        raise FileNotFoundError(f"{executable} is missing. `make peers` installs it.")
+        raise FileNotFoundError(f"{executable} is missing. `make .venv-peers/.peers` installs it.")
     port = free_port()
     command = [
         *(str(executable), *PROGRAMS[program], *arguments),

@@ -107,11 +107,11 @@ def _run(policy: str, speed: float, least_in_slo: float) -> Summary | None:
     requests = len(setup.workload.requests)
     ended = missed = 0
 
-    def on_done(outcome: Outcome | None = None) -> None:
+    def on_done(outcome: Outcome) -> None:
         nonlocal ended, missed
         ended += 1
         _count(1)
-        missed += outcome is not None and not setup.slo.met(outcome, setup.profile)
+        missed += not setup.slo.met(outcome, setup.profile)
         if (requests - missed) / requests < least_in_slo or _shared.stop.is_set():
             raise _CutShort
 

@@ -35,7 +35,7 @@ def simulate(
     profile: Profile,
     timeout_s: float = 300.0,
     seed: int = 0,
-    on_done: Callable[[], None] | None = None,
+    on_done: Callable[[Outcome], None] | None = None,
 ) -> list[Outcome]:
     """One outcome for each request. A client waits `timeout_s` for its first token."""
     random = Random(seed)
@@ -70,7 +70,7 @@ class VirtualFleet:
         profile: Profile,
         timeout_s: float,
         random: Random,
-        on_done: Callable[[], None] | None = None,
+        on_done: Callable[[Outcome], None] | None = None,
     ) -> None:
         self._requests = workload.requests
         self._block_size = size = workload.block_tokens
@@ -193,4 +193,4 @@ class VirtualFleet:
                 self._clock.now_s + self._requests[index].delay_s, self._arrive, index
             )
         if self._on_done:
-            self._on_done()
+            self._on_done(self._outcomes[call.index])

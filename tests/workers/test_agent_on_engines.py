@@ -61,7 +61,7 @@ def text(rng, length):
 
 
 async def assert_predictions_hold(client, rng, variants=({},)):
-    stems = [text(rng, rng.randint(200, 900)) for _ in range(5)]
+    stems = [text(rng, rng.randint(500, 900)) for _ in range(6)]
     predicted, actual, possible = [], [], []
     for _ in range(60):
         stem, fields = rng.choice(stems), rng.choice(variants)

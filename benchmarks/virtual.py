@@ -36,11 +36,13 @@ def simulate(
     timeout_s: float = 300.0,
     seed: int = 0,
     on_done: Callable[[Outcome], None] | None = None,
+    dispatch_s: float = DISPATCH_DELAY_S,
 ) -> list[Outcome]:
     """One outcome for each request. A client waits `timeout_s` for its first token."""
     random = Random(seed)
     rule = POLICIES[policy].build(Random(random.random()))
-    return VirtualFleet(workload, rule, workers, profile, timeout_s, random, on_done).run(speed)
+    fleet = VirtualFleet(workload, rule, workers, profile, timeout_s, random, on_done, dispatch_s)
+    return fleet.run(speed)
 
 
 def _home_key(request: Request) -> int:
@@ -71,12 +73,14 @@ class VirtualFleet:
         timeout_s: float,
         random: Random,
         on_done: Callable[[Outcome], None] | None = None,
+        dispatch_s: float = DISPATCH_DELAY_S,
     ) -> None:
         self._requests = workload.requests
         self._block_size = size = workload.block_tokens
         self._policy = policy
         self._timeout_s = timeout_s
         self._on_done = on_done
+        self._dispatch_s = dispatch_s
         self._clock = clock = Clock()
         self._workers = {
             name: VirtualWorker(name, profile, size, clock, random, self._output, self._heartbeat)
@@ -115,7 +119,7 @@ class VirtualFleet:
             call = self._calls[decision.job]
             if isinstance(decision, Placement):
                 worker = call.worker = self._workers[decision.worker]
-                self._clock.call_at(now_s + DISPATCH_DELAY_S, self._start, call, worker)
+                self._clock.call_at(now_s + self._dispatch_s, self._start, call, worker)
             else:
                 self._end(call, None)
         wake_at_s = self._policy.wake_at_s

@@ -1,66 +1,119 @@
-"""An engine that does no work, so that routers in front of it can be driven at full speed."""
+"""An engine that does no work, so that routers in front of it can be driven at full speed.
+
+It reports usage and KV events as vLLM would, from tokens that it is given beforehand. Its cache
+never fills.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from aiohttp import web
 from msgspec.json import encode
 
+from warmroute.router.core.residency import held_blocks, reusable_tokens
+from warmroute.workers.engine.publisher import Publisher, run_publisher
+from warmroute.workers.events import BlockStored
+
+BLOCK_SIZE = 16
+CONTEXT_TOKENS = 1 << 18
+_CAPACITY_BLOCKS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    tokens: Sequence[int]
+    # One for each full block, covering all that comes before it.
+    hashes: Sequence[int]
+
 
 class _Request(msgspec.Struct):
+    # Names the request's prompt. Every router passes this field on, and none routes by it.
+    seed: int
     stream: bool = False
     stream_options: dict[str, bool] = {}
     max_tokens: int = 1
 
 
-@asynccontextmanager
-async def run_stub(model: str, context_tokens: int, token_s: float) -> AsyncIterator[str]:
-    """Serves chats and the routes by which routers discover a vLLM. It publishes no KV events."""
-    head = {"id": "chatcmpl-" + "0" * 32, "created": 1_700_000_000, "model": model}
-    usage = {"prompt_tokens": 100, "completion_tokens": 1, "total_tokens": 101}
-    said = {"role": "assistant", "content": " word"}
-    choice = {"index": 0, "logprobs": None, "finish_reason": None}
-    whole = {"object": "chat.completion", "choices": [choice | {"message": said}], "usage": usage}
+class _Stub:
+    def __init__(
+        self, model: str, prompts: Mapping[int, Tokenized], token_s: float, publisher: Publisher
+    ) -> None:
+        self._head = {"id": "chatcmpl-" + "0" * 32, "created": 1_700_000_000, "model": model}
+        self._prompts = prompts
+        self._token_s = token_s
+        self._publisher = publisher
+        self._held: set[int] = set()
 
-    def event(**fields: Any) -> bytes:
-        return b"data: %s\n\n" % encode(head | {"object": "chat.completion.chunk"} | fields)
-
-    token = event(choices=[choice | {"delta": said}])
-
-    async def chat(request: web.Request) -> web.StreamResponse:
+    async def chat(self, request: web.Request) -> web.StreamResponse:
         asked = msgspec.json.decode(await request.read(), type=_Request)
+        usage = self._prefill(self._prompts[asked.seed], asked.max_tokens)
+        said = {"role": "assistant", "content": " word"}
+        choice = {"index": 0, "logprobs": None, "finish_reason": None}
         if not asked.stream:
-            return web.Response(body=encode(head | whole), content_type="application/json")
+            whole = {"choices": [choice | {"message": said}], "usage": usage}
+            body = encode(self._head | {"object": "chat.completion"} | whole)
+            return web.Response(body=body, content_type="application/json")
         reply = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await reply.prepare(request)
-        for _ in range(asked.max_tokens):
-            await asyncio.sleep(token_s)
+        await reply.write(token := self._event(choices=[choice | {"delta": said}]))
+        for _ in range(asked.max_tokens - 1):
+            await asyncio.sleep(self._token_s)
             await reply.write(token)
         if asked.stream_options.get("include_usage"):
-            await reply.write(event(choices=[], usage=usage))
+            await reply.write(self._event(choices=[], usage=usage))
         await reply.write_eof(b"data: [DONE]\n\n")
         return reply
 
-    card = {"id": model, "object": "model", "owned_by": "vllm", "max_model_len": context_tokens}
-    pages = {
-        "/health": b"",
-        "/version": encode({"version": "0.36.0"}),
-        "/v1/models": encode({"object": "list", "data": [card]}),
-        "/metrics": b'vllm:cache_config_info{block_size="16",num_gpu_blocks="%d"} 1\n' % (1 << 17),
-    }
+    def _prefill(self, prompt: Tokenized, output_tokens: int) -> dict[str, Any]:
+        held, count = held_blocks(prompt.hashes, self._held), len(prompt.tokens)
+        if new := prompt.hashes[held:]:
+            self._held.update(new)
+            parent = prompt.hashes[held - 1] if held else None
+            tokens = prompt.tokens[held * BLOCK_SIZE : len(prompt.hashes) * BLOCK_SIZE]
+            self._publisher.publish([BlockStored(list(new), parent, list(tokens), BLOCK_SIZE)])
+        return {
+            "prompt_tokens": count,
+            "completion_tokens": output_tokens,
+            "total_tokens": count + output_tokens,
+            "prompt_tokens_details": {"cached_tokens": reusable_tokens(held, BLOCK_SIZE, count)},
+        }
 
-    async def page(request: web.Request) -> web.Response:
-        return web.Response(body=pages[request.path], content_type="application/json")
+    def _event(self, **fields: Any) -> bytes:
+        return b"data: %s\n\n" % encode(self._head | {"object": "chat.completion.chunk"} | fields)
 
-    app = web.Application(client_max_size=1 << 26)
-    app.add_routes([web.post("/v1/chat/completions", chat), *(web.get(p, page) for p in pages)])
-    runner = web.AppRunner(app, access_log=None)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-    finally:
-        await runner.cleanup()
+
+@asynccontextmanager
+async def run_stub(
+    model: str, prompts: Mapping[int, Tokenized], token_s: float
+) -> AsyncIterator[str]:
+    """Serves the chats in `prompts`, by `seed`, and the routes by which routers discover a vLLM."""
+    async with run_publisher() as publisher:
+        card: dict[str, Any] = {"id": model, "root": model, "parent": None, "object": "model"}
+        card |= {"owned_by": "vllm", "max_model_len": CONTEXT_TOKENS}
+        source = {"endpoint": publisher.endpoint, "replay_endpoint": publisher.replay_endpoint}
+        cache = f'block_size="{BLOCK_SIZE}",num_gpu_blocks="{_CAPACITY_BLOCKS}"'
+        pages = {
+            "/health": b"",
+            "/version": encode({"version": "0.36.0"}),
+            "/v1/models": encode({"object": "list", "data": [card]}),
+            "/kv_event_sources": encode({"0": source}),
+            "/metrics": f"vllm:cache_config_info{{{cache}}} 1\n".encode(),
+        }
+
+        async def page(request: web.Request) -> web.Response:
+            return web.Response(body=pages[request.path], content_type="application/json")
+
+        app = web.Application(client_max_size=1 << 26)
+        app.router.add_post("/v1/chat/completions", _Stub(model, prompts, token_s, publisher).chat)
+        app.add_routes([web.get(path, page) for path in pages])
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        finally:
+            await runner.cleanup()

@@ -1,0 +1,180 @@
+"""The CPU time and latency that warmroute, smg and vllm-router each add to a request.
+
+All get the same requests, one at a time, in front of engines that do no work. An unseen prompt
+shares no message with any before it. A follow-up repeats a conversation and adds 1 KB. Linux only.
+"""
+
+import asyncio
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import click
+import uvloop
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from warmroute.benchmarks.local_fleet import LocalFleet, local_fleet
+from warmroute.benchmarks.overhead_cases import CASES, Case, ChatWriter
+from warmroute.benchmarks.peer_programs import PROGRAMS, peer_program
+from warmroute.benchmarks.stub_engine import run_stub
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OURS, DIRECT = "warmroute", "direct"
+REPLICA, AGENTS = "its replica alone", "workers' agents"
+_ENGINES = 2
+_TOKEN_S = 0.01
+# Time for the heartbeats that a request causes to arrive, and be counted with it.
+_SETTLE_S = 0.05
+_IDLE_S = 2.0
+
+# By case, then by column: a figure in seconds for each round.
+Figures = dict[str, dict[str, list[float]]]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    url: str
+    # The processes that each column of the CPU table sums.
+    pids: dict[str, list[int]]
+
+    def cpu_s(self) -> dict[str, float]:
+        # Linux's clock of a process's CPU time. /proc rounds the same count to 10 ms.
+        return {
+            column: sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+            for column, pids in self.pids.items()
+        }
+
+
+def _our_pids(fleet: LocalFleet) -> dict[str, list[int]]:
+    processes = fleet.processes()
+    agents = [each.pid for each in processes if ":worker-" in "".join(each.cmdline())]
+    others = [each.pid for each in processes if each.pid not in agents]
+    return {OURS: others, REPLICA: [fleet.router_process().pid], AGENTS: agents}
+
+
+@asynccontextmanager
+async def run_targets(
+    writer: ChatWriter, peers: Sequence[str], arguments: Sequence[str] = ()
+) -> AsyncIterator[list[Target]]:
+    """Each router over engines of its own, and an engine with no router."""
+    async with AsyncExitStack() as stack:
+
+        async def engines() -> list[str]:
+            stubs = [run_stub(MODEL, writer.prompts, _TOKEN_S) for _ in range(_ENGINES)]
+            return [await stack.enter_async_context(stub) for stub in stubs]
+
+        targets = [Target(DIRECT, (await engines())[0], {})]
+        # Started in a thread, since they wait for the engines on this loop.
+        ours = local_fleet(*arguments, *(f"--attach={url}" for url in await engines()))
+        fleet = await asyncio.to_thread(stack.enter_context, ours)
+        targets.append(Target(OURS, fleet.url, _our_pids(fleet)))
+        for name in peers:
+            program = peer_program(name, await engines(), "--policy", "cache_aware")
+            peer = await asyncio.to_thread(stack.enter_context, program)
+            pids = [each.pid for each in (peer.process, *peer.process.children(recursive=True))]
+            targets.append(Target(name, peer.url, {name: pids}))
+        yield targets
+
+
+async def _ask(session: aiohttp.ClientSession, url: str, body: bytes, case: Case) -> float:
+    """The time to the reply's first bytes."""
+    headers = {"Content-Type": "application/json"}
+    started_s = time.perf_counter()
+    async with session.post(f"{url}/v1/chat/completions", data=body, headers=headers) as reply:
+        data = await reply.content.readany()
+        first_s = time.perf_counter() - started_s
+        data += await reply.content.read()
+    if data.count(b'" word"') != case.output_tokens:
+        raise click.ClickException(f"{url} answered {reply.status}: {data[:500]!r}")
+    return first_s
+
+
+async def measure(
+    targets: Sequence[Target], writer: ChatWriter, cases: Sequence[Case], rounds: int
+) -> tuple[Figures, Figures]:
+    """CPU time for each request or chunk, and median latency. Routers take turns in each round."""
+    cpu: Figures = defaultdict(lambda: defaultdict(list))
+    latency: Figures = defaultdict(lambda: defaultdict(list))
+    async with aiohttp.ClientSession() as session:
+        for case in [*cases] * rounds:
+            earlier, bodies = writer.round(case)
+            for target in targets:
+                for body in earlier:
+                    await _ask(session, target.url, body, case)
+                await asyncio.sleep(_SETTLE_S)
+                before_s = target.cpu_s()
+                asks = (_ask(session, target.url, body, case) for body in bodies)
+                if case.per_chunk:
+                    await asyncio.gather(*asks)
+                else:
+                    times_s = [await ask for ask in asks]
+                    latency[case.title][target.name].append(statistics.median(times_s))
+                await asyncio.sleep(_SETTLE_S)
+                for column, after_s in target.cpu_s().items():
+                    units = len(bodies) * case.output_tokens
+                    cpu[case.title][column].append((after_s - before_s[column]) / units)
+    for columns in latency.values():
+        direct_s = statistics.median(columns.pop(DIRECT))
+        for name in columns:
+            columns[name] = [each_s - direct_s for each_s in columns[name]]
+    return cpu, latency
+
+
+async def _idle_shares(targets: Sequence[Target]) -> dict[str, float]:
+    before_s = [target.cpu_s() for target in targets]
+    await asyncio.sleep(_IDLE_S)
+    return {
+        column: (after_s - start_s[column]) / _IDLE_S
+        for target, start_s in zip(targets, before_s, strict=True)
+        for column, after_s in target.cpu_s().items()
+    }
+
+
+def _table(title: str, figures: Figures) -> Table:
+    columns = list(next(iter(figures.values()), ()))
+    headings = (Column(name, justify="right") for name in columns)
+    table = Table(Column(no_wrap=True), *headings, title=title, box=box.SIMPLE_HEAD)
+    for case, rounds_s in figures.items():
+        table.add_row(case, *(f"{statistics.median(rounds_s[c]) * 1e6:,.0f}" for c in columns))
+    return table
+
+
+@click.command(help=__doc__)
+@click.option("--case", "names", type=click.Choice(CASES), multiple=True, default=list(CASES))
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@click.option(
+    "--chat-template",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="In place of the model's own, which is a simple one.",
+)
+def main(names: Sequence[str], rounds: int, chat_template: Path | None) -> None:
+    writer = ChatWriter(MODEL, chat_template.read_text("utf-8-sig") if chat_template else None)
+    arguments = [f"--chat-template={chat_template}"] if chat_template else []
+
+    async def run() -> tuple[Figures, Figures, dict[str, float]]:
+        async with run_targets(writer, list(PROGRAMS), arguments) as targets:
+            await measure(targets, writer, [CASES["1k"]], rounds=1)  # To warm them up.
+            cases = [CASES[name] for name in names]
+            return *await measure(targets, writer, cases, rounds), await _idle_shares(targets)
+
+    cpu, latency, idle = uvloop.run(run())
+    console = Console()
+    console.print(_table(f"CPU time in µs, median of {rounds} rounds", cpu))
+    console.print(
+        f"{OURS} sums the router's replica, Ray's processes and the command, with their idle work. "
+        "The agents run beside the engines, and are not in that sum."
+    )
+    console.print("Idle, of a core:", ", ".join(f"{name} {idle[name]:.1%}" for name in idle), "\n")
+    console.print(_table("Latency added to the first token in µs, median", latency))
+
+
+if __name__ == "__main__":
+    main()

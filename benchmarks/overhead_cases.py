@@ -1,0 +1,89 @@
+"""The requests on which a router's own cost is measured."""
+
+import random
+import sysconfig
+from array import array
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from msgspec.json import encode
+
+from warmroute.benchmarks.stub_engine import BLOCK_SIZE, Tokenized
+from warmroute.protos import digest
+from warmroute.router.prompt import Tokenizer
+
+_MESSAGE_CHARS = 2000
+_REPLY_CHARS, _QUESTION_CHARS = 200, 800
+_ROLES = ("user", "assistant")
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    # The text of a conversation's first request, and its number of conversations in a round.
+    chars: int
+    conversations: int
+    # If there are follow-up turns, only they are measured. Each adds 1 KB.
+    follow_ups: int = 0
+    streams: bool = True
+    # If there are several, the conversations run side by side and the cost is per chunk.
+    output_tokens: int = 1
+
+    @property
+    def per_chunk(self) -> bool:
+        return self.output_tokens > 1
+
+
+CASES = {
+    "1k-whole": Case("1 KB unseen, not streamed", 1000, 300, streams=False),
+    "1k": Case("1 KB unseen", 1000, 300),
+    "32k": Case("32 KB unseen", 32_000, 60),
+    "32k-follow-up": Case("32 KB follow-up", 27_500, 20, follow_ups=8),
+    "400k-follow-up": Case("400 KB follow-up", 391_500, 3, follow_ups=16),
+    "chunk": Case("Streamed chunk", 200, 32, output_tokens=200),
+}
+
+
+class ChatWriter:
+    """Writes chats out of the standard library's source. Unlike text from a word list, it has the
+    escapes and rare words that parsers and tokenizers meet in use."""
+
+    def __init__(self, model: str, chat_template: str | None) -> None:
+        # The last round's, for the stub engines.
+        self.prompts: dict[int, Tokenized] = {}
+        self._model = model
+        self._tokenizer = Tokenizer.load(model, chat_template)
+        files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        self._text = "".join(file.read_text(encoding="utf-8") for file in files)
+        self._random = random.Random(0)
+        self._numbers = count()
+
+    def round(self, case: Case) -> tuple[list[bytes], list[bytes]]:
+        """New conversations: the bodies to send first, and those to measure."""
+        self.prompts.clear()
+        chats = [self._opening(case.chars) for _ in range(case.conversations)]
+        first = [self._body(chat, case) for chat in chats]
+        later = []
+        for chat in chats * case.follow_ups:
+            chat += [
+                self._message("assistant", _REPLY_CHARS),
+                self._message("user", _QUESTION_CHARS),
+            ]
+            later.append(self._body(chat, case))
+        return (first, later) if later else ([], first)
+
+    def _opening(self, chars: int) -> list[dict[str, str]]:
+        messages = chars // _MESSAGE_CHARS | 1  # Odd, so that the user speaks last.
+        return [self._message(_ROLES[at % 2], chars // messages) for at in range(messages)]
+
+    def _message(self, role: str, chars: int) -> dict[str, str]:
+        at = self._random.randrange(len(self._text) - chars)
+        return {"role": role, "content": f"{next(self._numbers)} {self._text[at : at + chars]}"}
+
+    def _body(self, messages: list[dict[str, str]], case: Case) -> bytes:
+        seed = next(self._numbers)
+        tokens = array(digest.TOKEN_TYPECODE, self._tokenizer.chat_tokens({"messages": messages}))
+        self.prompts[seed] = Tokenized(tokens, digest.chain(0, tokens, BLOCK_SIZE))
+        options = {"stream": case.streams, "max_tokens": case.output_tokens, "seed": seed}
+        return encode({"model": self._model, "messages": messages, **options})

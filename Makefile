@@ -15,7 +15,7 @@ INSTALL = $(@D)/bin/uv pip install --python $(@D)/bin/python --compile-bytecode 
 PINS := .ci/pins.txt
 PACKAGES := protos router workers benchmarks cluster
 
-.PHONY: run test lint protos overhead clean
+.PHONY: run test lint protos overhead warm-cold race clean
 .PRECIOUS: %/bin/uv
 
 run: $(RUN_VENV)/.run
@@ -35,6 +35,12 @@ protos: .venv/.test .venv/typed/warmroute
 
 overhead: .venv/.test .venv-peers/.peers
 	.venv/bin/python -m warmroute.benchmarks.overhead $(ARGS)
+
+warm-cold: .venv/.run
+	.venv/bin/python -m warmroute.benchmarks.warm_cold $(ARGS)
+
+race: .venv/.test .venv-peers/.peers
+	.venv/bin/python -m tests.benchmarks.race $(ARGS)
 
 clean:
 	rm -rf .venv .venv-vllm .venv-peers build dist *.egg-info

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,25 +43,31 @@ class LocalFleet:
 
     def router_process(self) -> psutil.Process:
         """The one process that handles requests."""
-        port = int(self.url.rpartition(":")[2])
-        (pid,) = {
-            connection.pid
-            for connection in psutil.net_connections("tcp")
-            if connection.status == psutil.CONN_LISTEN
-            and connection.laddr
-            and connection.laddr.port == port
-        }
-        return psutil.Process(pid)
+        return listener(self.url)
+
+
+def listener(url: str) -> psutil.Process:
+    """The process on this machine that listens at a URL's port."""
+    port = int(url.rpartition(":")[2])
+    (pid,) = {
+        connection.pid
+        for connection in psutil.net_connections("tcp")
+        if connection.status == psutil.CONN_LISTEN
+        and connection.laddr
+        and connection.laddr.port == port
+    }
+    return psutil.Process(pid)
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 @contextmanager
 def local_fleet(
     *arguments: str,
+    command: Sequence[str | Path] = WARMROUTE,
     port: int | None = None,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
@@ -71,7 +77,7 @@ def local_fleet(
     port = port or free_port()
     with tempfile.NamedTemporaryFile(suffix=".log") as output:
         process = subprocess.Popen(
-            [*WARMROUTE, "up", *arguments, "--port", str(port)],
+            [*command, "up", *arguments, "--port", str(port)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,

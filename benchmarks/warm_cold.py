@@ -1,6 +1,6 @@
 """Time to first token with a cold prefix and with a warm one, at any OpenAI-compatible URL.
 
-python -m warmroute.benchmarks.warm_cold http://127.0.0.1:8000
+With no URL, it starts a router over two torch workers, and measures through that.
 """
 
 import asyncio
@@ -8,10 +8,13 @@ import json
 import random
 import statistics
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import aiohttp
 import click
+
+from warmroute.benchmarks.local_fleet import local_fleet
 
 # Each is one token in common vocabularies.
 _WORDS = "time year people way day man thing life world school state family group country".split()  # noqa: SIM905
@@ -67,14 +70,16 @@ async def measure(url: str, prefix_tokens: int, rounds: int) -> dict[str, list[S
 
 
 @click.command(help=__doc__)
-@click.argument("url")
+@click.argument("url", required=False)
 @click.option("--prefix-tokens", type=click.IntRange(1), default=2000, show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
-def main(url: str, prefix_tokens: int, rounds: int) -> None:
-    try:
-        samples = asyncio.run(measure(url, prefix_tokens, rounds))
-    except (aiohttp.ClientError, ValueError) as error:
-        raise click.ClickException(f"Cannot measure {url}: {error}") from error
+def main(url: str | None, prefix_tokens: int, rounds: int) -> None:
+    with ExitStack() as stack:
+        url = url or stack.enter_context(local_fleet("--engine", "torch")).url
+        try:
+            samples = asyncio.run(measure(url, prefix_tokens, rounds))
+        except (aiohttp.ClientError, ValueError) as error:
+            raise click.ClickException(f"Cannot measure {url}: {error}") from error
     medians_s = {}
     for name, runs in samples.items():
         times_s = [run.ttft_s for run in runs]

@@ -29,7 +29,7 @@ class LogFollower:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._offsets: dict[Path, int] = {}
-        # The newest line of each log, by its name.
+        # The newest line of each log that was no alert, by the log's name.
         self.latest: dict[str, str] = {}
 
     def new_alerts(self) -> Iterator[str]:
@@ -37,9 +37,10 @@ class LogFollower:
         for path in sorted(self._folder.glob("*.log")):
             for line in self._new_lines(path):
                 level, _, message = line.partition(" ")[2].partition(" ")
-                self.latest[path.stem] = message
                 if level in _ALERT_LEVELS:
                     yield f"{path.stem}: {message}"
+                else:
+                    self.latest[path.stem] = message
 
     def _new_lines(self, path: Path) -> list[str]:
         try:

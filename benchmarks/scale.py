@@ -51,7 +51,10 @@ class Scale:
         )
 
     def profile(self, profile: Profile) -> Profile:
-        """An engine that the scaled workload loads as much as the full one loads `profile`."""
+        """An engine that the scaled workload loads as much as the full one loads `profile`.
+
+        One step stands for `tokens` steps, so first tokens come somewhat later than in proportion.
+        """
         per_token = self.tokens / self.clock
         return replace(
             profile,

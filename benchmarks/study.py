@@ -33,7 +33,7 @@ def load_workload(
 def choose_policies(names: Sequence[str]) -> list[str]:
     if unknown := [name for name in names if name not in POLICIES]:
         raise BenchError(f"There is no policy {unknown[0]}. Choose from: {', '.join(POLICIES)}.")
-    return list(dict.fromkeys(names)) or [name for name, p in POLICIES.items() if p.default]
+    return list(dict.fromkeys(names)) or list(POLICIES)
 
 
 async def study_virtual(

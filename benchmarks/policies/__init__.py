@@ -34,9 +34,11 @@ class Policy(Protocol):
 class Entry:
     build: Callable[[Random], Policy]
     peer: bool = True
-    # Whether it runs when no policy is named.
-    default: bool = True
 
+
+# A tuned entry has the settings, among those its program offers, that did best in a search on the
+# public traces. Where the traces disagree, a rule has several.
+_TIGHT_DYNAMO = partial(peers.Dynamo, prefill_scale=4, queue_batches=0.01)
 
 POLICIES = {
     "warmroute": Entry(lambda _: Scheduler(), peer=False),
@@ -50,8 +52,19 @@ POLICIES = {
     "llm-d-guide": Entry(peers.LlmDGuide),
     "llm-d-guide-queue": Entry(partial(peers.LlmDGuide, flow_control=True)),
     "vllm-router": Entry(peers.VllmRouter),
+    "vllm-router-kv": Entry(peers.LMetric),
     "smg": Entry(peers.Smg),
     "lmetric": Entry(peers.LMetric),
     "kubeai": Entry(peers.KubeAi),
     "gorgo": Entry(peers.Gorgo),
+    "gorgo-tuned": Entry(partial(peers.Gorgo, queue_weight=0.3)),
+    "vllm-router-tuned": Entry(partial(peers.VllmRouter, holder_share=0.6)),
+    "smg-tuned": Entry(
+        partial(peers.Smg, holder_share=0.6, overload_protection=False, events=True)
+    ),
+    "llm-d-tuned": Entry(partial(peers.LlmDChart, queue_weight=0)),
+    "llm-d-guide-tuned": Entry(partial(peers.LlmDGuide, holder_share=0.3, penalty_s=8)),
+    "dynamo-tuned-fifo": Entry(partial(_TIGHT_DYNAMO, overlap_credit=10)),
+    "dynamo-tuned": Entry(partial(_TIGHT_DYNAMO, overlap_credit=3, shortest_first=True)),
+    "dynamo-sticky": Entry(partial(_TIGHT_DYNAMO, overlap_credit=10, shortest_first=True)),
 }

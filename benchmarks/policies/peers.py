@@ -87,7 +87,7 @@ class LlmD(Seeded):
 
 @dataclass
 class LlmDChart(LlmD):
-    prefix_weight: float = 3.0
+    queue_weight: float = 2.0
 
     def pick(self, job: Job) -> Backend:
         queues = [backend.load.waiting for backend in self.backends.values()]
@@ -97,7 +97,7 @@ class LlmDChart(LlmD):
             prefix_share = backend.cached_tokens(job) / job.prompt_tokens
             queue_score = (longest - backend.load.waiting) / spread if spread else 1.0
             free_share = 1 - backend.load.kv_usage
-            return -(self.prefix_weight * prefix_share + 2 * queue_score + 2 * free_share)
+            return -(3 * prefix_share + self.queue_weight * queue_score + 2 * free_share)
 
         return self.lowest(cost)
 
@@ -124,13 +124,12 @@ class Remembering(Seeded):
     """A rule that follows the longest prefix it has sent, if that is enough of the prompt."""
 
     holder_share: float = 0.3
-    load_gap: int = 64
-    # Follow KV events instead, as both programs can.
-    events: bool = False
+
+    def matched_tokens(self, backend: Backend, job: Job) -> int:
+        return backend.remembered_tokens(job)
 
     def holders(self, job: Job, backends: list[Backend]) -> list[Backend]:
-        match = Backend.cached_tokens if self.events else Backend.remembered_tokens
-        tokens = {backend: match(backend, job) for backend in backends}
+        tokens = {backend: self.matched_tokens(backend, job) for backend in backends}
         longest = max(tokens.values())
         if longest <= self.holder_share * job.prompt_tokens:
             return []
@@ -141,22 +140,34 @@ class VllmRouter(Remembering):
     def pick(self, job: Job) -> Backend:
         backends = list(self.backends.values())
         loads = [backend.in_flight for backend in backends]
-        if max(loads) - min(loads) > self.load_gap and max(loads) > 1.5 * min(loads):
+        if max(loads) > max(min(loads) + 64, 1.5 * min(loads)):
             return self.least_loaded()
         return self.least_loaded(self.holders(job, backends))
 
 
+@dataclass
 class Smg(Remembering):
+    overload_protection: bool = True
+    # It follows KV events when it reaches its engines over gRPC.
+    events: bool = False
+
+    def matched_tokens(self, backend: Backend, job: Job) -> int:
+        return backend.cached_tokens(job) if self.events else backend.remembered_tokens(job)
+
     def pick(self, job: Job) -> Backend:
         backends = list(self.backends.values())
         mean = fmean(backend.in_flight for backend in backends)
-        limit = max(mean + min(self.load_gap, max(4, 2 * sqrt(mean))), 1.5 * mean)
-        calm = [b for b in backends if b.load.waiting < 8 and b.load.kv_usage < 0.8]
+        limit = max(mean + min(64, max(4, 2 * sqrt(mean))), 1.5 * mean)
+        calm = backends
+        if self.overload_protection:
+            calm = [b for b in backends if b.load.waiting < 8 and b.load.kv_usage < 0.8]
         holders = self.holders(job, calm) if calm else []
         return self.least_loaded([b for b in holders if b.in_flight <= limit] or calm)
 
 
 class LMetric(Seeded):
+    """Also the rule of vllm-router's `kv_aware`."""
+
     def pick(self, job: Job) -> Backend:
         return self.lowest(
             lambda b: (b.prefill_tokens + b.uncached_tokens(job)) * (b.in_flight + 1)
@@ -167,8 +178,6 @@ class LMetric(Seeded):
 class KubeAi(Seeded):
     """Workloads have no text, so the key is warmroute's own: the conversation's opening."""
 
-    load_factor: float = 1.25
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self._ring: HashRing | None = None
@@ -176,7 +185,7 @@ class KubeAi(Seeded):
     def pick(self, job: Job) -> Backend:
         self._ring = self._ring or HashRing(list(self.backends))
         total = sum(backend.in_flight for backend in self.backends.values())
-        bound = self.load_factor * (total + 1) / len(self.backends)
+        bound = 1.25 * (total + 1) / len(self.backends)
         for node in self._ring.iterate_nodes(job.home_key):
             if self.backends[node].in_flight <= bound:
                 return self.backends[node]

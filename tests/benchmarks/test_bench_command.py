@@ -21,9 +21,9 @@ def output(*arguments):
     return result.stdout
 
 
-def test_every_default_policy_runs_and_the_seed_fixes_the_result():
+def test_every_policy_runs_and_the_seed_fixes_the_result():
     rows = json.loads(output(*SMALL, "--json"))
-    assert [row["policy"] for row in rows] == [name for name, p in POLICIES.items() if p.default]
+    assert [row["policy"] for row in rows] == list(POLICIES)
     for row in rows:
         assert row.keys() >= FIELDS
         assert row["simulated"]

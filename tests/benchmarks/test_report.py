@@ -60,7 +60,9 @@ def test_a_sweep_draws_every_policy(visit):
     assert page.locator("h1").text_content() == f"{MARKUP}: simulated"
     assert page.locator(".plot:has(.point)").count() == 6 + 2 * 3
     assert page.locator(".plot").first.locator(".point").count() == 2 * len(POLICIES)
-    assert page.locator(".plot").last.locator(".ytick").all_text_contents() == list(POLICIES)
+    ticks = page.locator(".plot").last.locator(".ytick").all()
+    top_down = sorted(ticks, key=lambda tick: tick.bounding_box()["y"])
+    assert [tick.text_content() for tick in top_down] == list(POLICIES)
     ratio = page.locator(".ratio").first.locator("th, td").all_text_contents()
     assert ratio[:3] == ["warmroute / round-robin", "1.00x", "0.50x"]
 

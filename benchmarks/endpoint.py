@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, Literal
 
 import aiohttp
@@ -84,8 +85,8 @@ class Endpoint:
     # Whether the server takes `ignore_eos`, without which it may stop early.
     exact_outputs: bool = True
 
-    async def ask(self, prompt: str, output_tokens: int, timeout_s: float) -> Answer:
-        """`timeout_s` bounds the wait for the first token, and then for each next one."""
+    async def ask(self, turns: Sequence[str], output_tokens: int, timeout_s: float) -> Answer:
+        """The user has the first of `turns`. `timeout_s` bounds the wait for each token."""
         body: dict[str, Any] = {
             "model": self.model,
             "max_tokens": output_tokens,
@@ -96,9 +97,13 @@ class Endpoint:
         if self.exact_outputs:
             body["ignore_eos"] = True
         if self.api == "chat":
-            path, body["messages"] = "v1/chat/completions", [{"role": "user", "content": prompt}]
+            path = "v1/chat/completions"
+            body["messages"] = [
+                {"role": role, "content": turn}
+                for role, turn in zip(cycle(("user", "assistant")), turns)
+            ]
         else:
-            path, body["prompt"] = "v1/completions", prompt
+            path, body["prompt"] = "v1/completions", "".join(turns)
         try:
             async with (
                 asyncio.timeout(timeout_s) as deadline,
@@ -139,7 +144,7 @@ class Endpoint:
         self.model = model or listed[0].id
         for self.exact_outputs in (True, False):
             try:
-                await self.ask("Hello", 2, timeout_s)
+                await self.ask(["Hello"], 2, timeout_s)
                 return
             except RequestFailed as error:
                 if not (self.exact_outputs and error.cause in ("HTTP 400", "HTTP 422")):
@@ -150,7 +155,7 @@ class Endpoint:
 async def open_endpoint(
     url: str,
     *,
-    api: Api = "completions",
+    api: Api = "chat",
     model: str | None = None,
     api_key: str | None = None,
     timeout_s: float = 60,

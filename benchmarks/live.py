@@ -53,7 +53,7 @@ async def replay(
 ) -> Replay:
     """An open loop: a slow server delays only the later turns of the sessions it holds up."""
     requests = workload.requests
-    writer = PromptWriter(workload.block_tokens)
+    writer = PromptWriter(workload)
     result = Replay()
     outcomes: dict[int, Outcome] = {}
     followers = defaultdict(list)
@@ -67,10 +67,10 @@ async def replay(
     async def send(index: int, arrival_s: float) -> None:
         request = requests[index]
         await asyncio.sleep(arrival_s - now_s())
-        prompt = writer.text(request)
+        turns = writer.turns(request)
         result.late_s += now_s() - arrival_s
         try:
-            answer = await endpoint.ask(prompt, request.output_tokens, timeout_s)
+            answer = await endpoint.ask(turns, request.output_tokens, timeout_s)
         except RequestFailed as error:
             result.failures[error.cause] += 1
             outcomes[index] = Outcome.failure(request, arrival_s, timeout_s)

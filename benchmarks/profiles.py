@@ -1,5 +1,6 @@
 """Engine profiles by name, from a file, or fitted to a live engine."""
 
+import asyncio
 import math
 import time
 from collections.abc import Sequence
@@ -13,11 +14,12 @@ import numpy as np
 
 from warmroute.benchmarks.endpoint import Endpoint
 from warmroute.benchmarks.prompts import PromptWriter
-from warmroute.benchmarks.workload import BenchError, Request
+from warmroute.benchmarks.workload import BenchError, Request, Workload
 from warmroute.workers.engine.profile import PROFILES, Profile
 
 _MAX_FILE_CHARACTERS = 1 << 16
 _REPEATS = 3
+_TRIPS = 21
 _OUTPUT_TOKENS = 17
 # Prompts double in length until they reach either of these.
 _LONGEST_TOKENS = 65_536
@@ -108,10 +110,30 @@ def _solve(columns: list[np.ndarray], times_s: np.ndarray, scales_s: np.ndarray)
         kept &= terms > 0
 
 
+async def time_trip(endpoint: Endpoint, profile: Profile, prompt_tokens: int) -> float:
+    """What a request takes outside the engine's steps, on an idle fleet that has its prompt."""
+    turns, trips_s = _unseen_prompt(prompt_tokens), []
+    for _ in range(_TRIPS):
+        sent_s = time.monotonic()
+        answer = await endpoint.ask(turns, 1, timeout_s=120)
+        engine_s = profile.prefill_s(
+            answer.cached_tokens or 0, answer.prompt_tokens or prompt_tokens
+        )
+        trips_s.append(answer.first_token_at_s - sent_s - engine_s)
+        # Time for the engine's events to reach a router.
+        await asyncio.sleep(0.03)
+    return max(0.0, median(trips_s))
+
+
+def _unseen_prompt(tokens: int) -> Sequence[str]:
+    request = Request(tokens, 1, [0])
+    return PromptWriter(Workload("probe", tokens, [request])).turns(request)
+
+
 async def _sample(endpoint: Endpoint, prompt_tokens: int) -> Sample:
-    prompt = PromptWriter(prompt_tokens).text(Request(prompt_tokens, _OUTPUT_TOKENS, [0]))
+    turns = _unseen_prompt(prompt_tokens)
     sent_s = time.monotonic()
-    answer = await endpoint.ask(prompt, _OUTPUT_TOKENS, timeout_s=120)
+    answer = await endpoint.ask(turns, _OUTPUT_TOKENS, timeout_s=120)
     if answer.tpot_s is None:
         raise BenchError(f"{endpoint.url} stopped after one token, so decoding cannot be timed.")
     return Sample(

@@ -6,8 +6,9 @@ come from its id, so equal prefixes are equal both as text and as tokens.
 
 import hashlib
 import secrets
+from collections.abc import Sequence
 
-from warmroute.benchmarks.workload import Request
+from warmroute.benchmarks.workload import Request, Workload
 
 _VOCABULARY = """
     the of and to in is that for it as was with be by on not he this are or his from at which but
@@ -32,13 +33,36 @@ WORDS = tuple(f" {word}" for word in _VOCABULARY.split())
 class PromptWriter:
     """Each writer has its own salt, so that one run finds nothing of another in a cache."""
 
-    def __init__(self, block_tokens: int) -> None:
-        self._block_tokens = block_tokens
+    def __init__(self, workload: Workload) -> None:
+        self._block_tokens = workload.block_tokens
         self._salt = secrets.token_bytes(16)
+        first_sessions: dict[int, str | None] = {}
+        # The blocks that several sessions send.
+        self._shared = {
+            block
+            for request in workload.requests
+            for block in request.blocks
+            if first_sessions.setdefault(block, request.session) != request.session
+        }
 
-    def text(self, request: Request) -> str:
+    def turns(self, request: Request) -> Sequence[str]:
+        """The prompt as a user's opening, a one-word answer, and the user's next message.
+
+        Routers hash the opening to tell conversations apart. Prompts with an equal prefix are cut
+        at the same place, so a chat template leaves the prefix equal.
+        """
         choices = b"".join(
             hashlib.shake_128(self._salt + block.to_bytes(8)).digest(self._block_tokens)
             for block in request.blocks
         )
-        return "".join([WORDS[byte] for byte in choices[: request.prompt_tokens]])
+        words = [WORDS[byte] for byte in choices[: request.prompt_tokens]]
+        cut = self._opening_blocks(request) * self._block_tokens
+        if len(words) < cut + 2:
+            return ["".join(words)]
+        return ["".join(words[:cut]), words[cut], "".join(words[cut + 1 :])]
+
+    def _opening_blocks(self, request: Request) -> int:
+        if request.session is None:
+            # The first block is often a system prompt.
+            return 2
+        return 1 + sum(block in self._shared for block in request.blocks)

@@ -86,8 +86,8 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 )
 @click.option(
     "--api",
-    type=click.Choice(["completions", "chat"]),
-    default="completions",
+    type=click.Choice(["chat", "completions"]),
+    default="chat",
     help="The route for live requests.",
 )
 @click.option(

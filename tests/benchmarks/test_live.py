@@ -42,17 +42,18 @@ async def scripted(answer, **options):
         allowed = request.headers.get("Authorization") == "Bearer key"
         return web.json_response({"data": [{"id": "m"}]}, status=200 if allowed else 401)
 
+    defaults = {"api": "completions", "api_key": "key"}
     app = web.Application()
     app.add_routes([web.post("/v1/completions", complete), web.get("/v1/models", models)])
     async with (
         test_utils.TestServer(app, host="127.0.0.1") as server,
-        open_endpoint(str(server.make_url("/v1/")), **{"api_key": "key"} | options) as endpoint,
+        open_endpoint(str(server.make_url("/v1/")), **defaults | options) as endpoint,
     ):
         yield endpoint
 
 
 async def test_vllm_gets_exact_lengths_and_each_run_starts_cold(vllm_engines):
-    async with open_endpoint(vllm_engines[0].url) as endpoint:
+    async with open_endpoint(vllm_engines[0].url, api="completions") as endpoint:
         for _ in range(2):
             result = await play(endpoint, SESSION)
             assert [a.prompt_tokens for _, a in result.answers] == [100, 150, 70]
@@ -65,7 +66,7 @@ async def test_vllm_gets_exact_lengths_and_each_run_starts_cold(vllm_engines):
 
 async def test_chat_counts_the_template_and_a_refusal_fails_only_its_request(vllm_engines):
     too_long = Request(5120, 1, range(160), arrival_s=0)
-    async with open_endpoint(vllm_engines[0].url, api="chat") as endpoint:
+    async with open_endpoint(vllm_engines[0].url) as endpoint:
         result = await play(endpoint, [*SESSION, too_long])
     assert [o.failed for o in result.outcomes] == [False, False, False, True]
     assert result.outcomes[0].request.prompt_tokens > 100
@@ -111,13 +112,13 @@ async def test_a_role_is_not_a_token():
         return stream(ROLE, LAST)
 
     async with scripted(answer) as endpoint:
-        assert (await endpoint.ask("x", 1, timeout_s=60)).output_tokens == 1
+        assert (await endpoint.ask(["x"], 1, timeout_s=60)).output_tokens == 1
 
 
 async def test_silence_times_out():
     async with scripted(lambda _body: asyncio.Event().wait()) as endpoint:
         with pytest.raises(RequestFailed, match="timed out"):
-            await endpoint.ask("x", 1, timeout_s=0.05)
+            await endpoint.ask(["x"], 1, timeout_s=0.05)
 
 
 async def test_a_wrong_key_is_reported_before_any_load():

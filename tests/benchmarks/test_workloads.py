@@ -1,5 +1,4 @@
 import math
-from os.path import commonprefix
 
 import pytest
 
@@ -7,7 +6,7 @@ from tests.support.builtin import tokenizer
 from warmroute.benchmarks.generators import GENERATORS, generate
 from warmroute.benchmarks.prompts import WORDS, PromptWriter
 from warmroute.benchmarks.results import floor, summarize
-from warmroute.benchmarks.scale import Scale, cut_sessions
+from warmroute.benchmarks.scale import Scale, cut_sessions, head
 from warmroute.benchmarks.workload import BenchError, Request, Workload
 from warmroute.workers.engine.profile import Profile
 
@@ -50,7 +49,9 @@ def test_a_scaled_workload_on_a_scaled_engine_is_the_same_run_but_quicker():
     full = floor_summary(workload, Profile())
     small = floor_summary(scale.workload(workload), scale.profile(Profile()))
     assert small.hit_share == pytest.approx(full.hit_share, abs=0.002)
-    assert small.ttft_mean_s == pytest.approx(full.ttft_mean_s / 10, rel=0.1)
+    # Each step of a prefill stands for 16, as a step of a decode does.
+    coarse = floor_summary(workload, Profile(step_s=16 * Profile().step_s))
+    assert small.ttft_mean_s == pytest.approx(coarse.ttft_mean_s / 10, rel=0.02)
     assert small.tpot_mean_s / scale.slo.tpot_s == pytest.approx(full.tpot_mean_s / 0.1, rel=0.01)
     assert scale.workload(workload).requests[1].delay_s == workload.requests[1].delay_s / 10
 
@@ -74,10 +75,19 @@ def test_cut_sessions_keep_their_links():
 def test_prompts_match_as_text_and_as_tokens_alike():
     assert len(set(WORDS)) == 256
     assert len(tokenizer().text_tokens("".join(WORDS))) == 256
-    writer = PromptWriter(16)
-    texts = [writer.text(Request(40, 1, blocks)) for blocks in ([1, 2, 3], [1, 2, 2**64 - 1])]
-    tokens = [tokenizer().text_tokens(text) for text in texts]
-    assert [len(each) for each in tokens] == [40, 40]
-    assert 32 <= len(commonprefix(tokens)) < 40
-    assert 32 <= len(commonprefix([text.split() for text in texts])) < 40
-    assert texts[0].startswith(writer.text(Request(20, 1, [1, 2])))
+    requests = [Request(40, 1, blocks) for blocks in ([1, 2, 3], [1, 2, 2**64 - 1])]
+    writer = PromptWriter(Workload("w", 16, requests))
+    first, second = ("".join(writer.turns(request)) for request in requests)
+    for split in (str.split, tokenizer().text_tokens):
+        assert len(split(first)) == len(split(second)) == 40
+        assert split(first)[:32] == split(second)[:32]
+        assert split(first)[32:] != split(second)[32:]
+    assert first.startswith(*writer.turns(Request(20, 1, [1, 2])))
+
+
+def test_the_opening_tells_sessions_apart_and_stays_the_same_in_each():
+    workload = Scale(tokens=32).workload(head(generate("agents", workers=1), 300))
+    writer = PromptWriter(workload)
+    openings = {(r.session, writer.turns(r)[0]) for r in workload.requests}
+    sessions, texts = zip(*openings, strict=True)
+    assert len(openings) == len(set(sessions)) == len(set(texts)) > 5

@@ -16,7 +16,6 @@ from warmroute.router.errors import ApiError
 from warmroute.router.exchange import Exchange
 from warmroute.router.fleet import Fleet
 from warmroute.router.metrics import Metrics
-from warmroute.router.relay import engine_session
 from warmroute.router.salt import derive_salt
 from warmroute.router.status import fleet_status
 
@@ -43,8 +42,7 @@ class Router:
         self._created = int(time())
 
     async def start(self) -> None:
-        self._session = engine_session()
-        self.fleet = Fleet(self._session, self._settings.queue, self._settings.chat_templates)
+        self.fleet = Fleet(self._settings.queue, self._settings.chat_templates)
         self._metrics = Metrics(self.fleet)
 
     def set_agents(self, addresses: Collection[str]) -> None:
@@ -53,7 +51,6 @@ class Router:
 
     async def close(self) -> None:
         await self.fleet.close()
-        await self._session.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -85,9 +82,7 @@ class Router:
             # Every client is of one tenant, which has no salt of its own.
             salt = derive_salt(None, request.client_salt)
             region = self._settings.region
-            exchange = Exchange(
-                self._session, self._metrics, region, request, model, salt, send, arrived_s
-            )
+            exchange = Exchange(self._metrics, region, request, model, salt, send, arrived_s)
             status = await while_connected(receive, exchange.run()) or _CLIENT_LEFT
         except ApiError as error:
             status = error.status

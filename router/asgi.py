@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from io import BytesIO
 from typing import Any, TypeVar
 
 from warmroute.router.errors import ApiError
@@ -22,14 +23,16 @@ async def read_body(scope: Scope, receive: Receive, max_bytes: int) -> bytes | N
         if name == b"content-length" and int(value) > max_bytes:
             raise _too_large(max_bytes)
     # Not a list of parts, which a body sent byte by byte would make many times its size.
-    body = bytearray()
+    body = BytesIO()
     while (message := await receive())["type"] == "http.request":
         part: bytes = message.get("body", b"")
-        if len(body) + len(part) > max_bytes:
+        if body.tell() + len(part) > max_bytes:
             raise _too_large(max_bytes)
+        if not message.get("more_body") and not body.tell():
+            return part
+        body.write(part)
         if not message.get("more_body"):
-            return b"".join((body, part)) if body else part
-        body += part
+            return body.getvalue()
     return None
 
 

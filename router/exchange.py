@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from time import monotonic
 
-import aiohttp
-
 from warmroute.protos import digest
 from warmroute.protos.heartbeat_pb2 import UNCERTAIN
 from warmroute.router.asgi import Header, Send
@@ -22,7 +20,6 @@ MAX_ATTEMPTS = 3
 
 @dataclass(slots=True)
 class Exchange:
-    session: aiohttp.ClientSession
     metrics: Metrics
     region: str
     request: Request
@@ -92,7 +89,7 @@ class Exchange:
             relearn = view.knowledge == UNCERTAIN
             body = openai.engine_body(self.request, adapter or pool.name, self.salt, relearn)
             relay = Relay(self.request, self.send, self._headers(decision), on_first_token)
-            status, rest = await relay.run(self.session, view.info, pool.calls, body)
+            status, rest = await relay.run(pool, view.info, body)
             if usage := relay.usage:
                 metrics.count_usage(
                     pool.name, decision.worker, decision.predicted_cached_tokens, usage

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from warmroute.protos.heartbeat_pb2 import Heartbeat, WorkerInfo
+from warmroute.router.connections import MAX_IDLE_S
 from warmroute.router.core.job import QueueLimits
 from warmroute.router.core.residency import StreamGap
 from warmroute.router.errors import ApiError
@@ -25,13 +26,15 @@ class Model(NamedTuple):
 
 
 class Fleet:
-    def __init__(
-        self, session: aiohttp.ClientSession, limits: QueueLimits, chat_templates: Mapping[str, str]
-    ) -> None:
+    def __init__(self, limits: QueueLimits, chat_templates: Mapping[str, str]) -> None:
         self.pools: dict[str, Pool] = {}
         # By every name that a client may use: base models, their aliases, and adapters.
         self.models: dict[str, Model] = {}
-        self._session = session
+        # For the prompt readers' questions to engines.
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=MAX_IDLE_S),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
         self._limits = limits
         self._chat_templates = chat_templates
         self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
@@ -71,6 +74,8 @@ class Fleet:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         for pool in self.pools.values():
             pool.dispatcher.close()
+            pool.connections.close_idle(longer_than_s=0)
+        await self._session.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -85,6 +90,7 @@ class Fleet:
                 link.tick()
             for pool in self.pools.values():
                 pool.cut_stranded_calls()
+                pool.connections.close_idle()
 
     def _on_heartbeat(self, link: Link, heartbeat: Heartbeat) -> None:
         if heartbeat.snapshot:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from warmroute.protos.heartbeat_pb2 import WorkerInfo
+from warmroute.router.connections import Connections
 from warmroute.router.core.job import QueueLimits
 from warmroute.router.core.view import WorkerView
 from warmroute.router.dispatcher import Dispatcher
@@ -38,6 +39,7 @@ class Pool:
         self.dispatcher = Dispatcher(limits)
         self.workers = self.dispatcher.scheduler.workers
         self.calls: set[Call] = set()
+        self.connections = Connections()
         self.reader: PromptReader | None = None
         # Why the reader has not opened.
         self.problem: str | None = None

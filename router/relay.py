@@ -6,14 +6,12 @@ from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import quote
 
-import aiohttp
-from yarl import URL
-
 from warmroute.protos.heartbeat_pb2 import WorkerInfo
 from warmroute.router.asgi import Header, Send, respond
+from warmroute.router.connections import Connection, post_head
 from warmroute.router.dialects import Request, Usage, openai, openai_reply
 from warmroute.router.errors import ApiError
-from warmroute.router.pool import Call
+from warmroute.router.pool import Call, Pool
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -31,27 +29,9 @@ class WorkerFailed(Exception):
         self.answered = answered
 
 
-def engine_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        # No cap on connections: waiting belongs in the scheduler. vLLM closes an idle connection
-        # after 5 s, and a request sent at that moment would be lost, so ours close sooner.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
-        timeout=aiohttp.ClientTimeout(total=None),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
-        # Twice this is all that a slow client can leave waiting here.
-        read_bufsize=1 << 16,
-    )
-
-
 @lru_cache(maxsize=4096)
 def header_value(name: str) -> bytes:
     return quote(name, safe="/:@").encode()
-
-
-@lru_cache(maxsize=4096)
-def _route(engine_url: str, path: str) -> URL:
-    return URL(engine_url + path)
 
 
 class Relay:
@@ -72,31 +52,27 @@ class Relay:
         # Whether the client has been sent anything, after which there can be no retry.
         self.started = False
 
-    async def run(
-        self, session: aiohttp.ClientSession, worker: WorkerInfo, calls: set[Call], body: bytes
-    ) -> tuple[int, bytes]:
+    async def run(self, pool: Pool, worker: WorkerInfo, body: bytes) -> tuple[int, bytes]:
         """Returns, once the engine is done, the status and bytes to `finish` with. Cancelling
         this closes the connection, which makes the engine abort."""
         # None of the client's headers go on: vLLM reads its rank, priority and session from them.
-        headers = {"Content-Type": "application/json"}
-        if worker.HasField("data_parallel_rank"):
-            headers["X-data-parallel-rank"] = str(worker.data_parallel_rank)
-        url = _route(worker.url, openai.PATHS[self._request.kind])
+        rank = worker.data_parallel_rank if worker.HasField("data_parallel_rank") else None
+        head = post_head(worker.url, openai.PATHS[self._request.kind], rank)
         call = Call(worker, asyncio.timeout(None))
-        calls.add(call)
+        pool.calls.add(call)
+        connection = None
         try:
-            async with (
-                call.cutoff,
-                session.post(url, data=body, headers=headers, allow_redirects=False) as reply,
-            ):
-                if self._request.streams and reply.status == 200:
-                    return 200, await self._stream(reply.content, call)
-                whole = await reply.content.read()
-                if reply.status in _ENGINE_FAULTS:
-                    raise openai_reply.read_error(reply.status, whole)
+            async with call.cutoff:
+                connection = await pool.connections.take(worker.url)
+                status = await connection.post(head, body)
+                if self._request.streams and status == 200:
+                    return 200, await self._stream(connection, call)
+                whole = await connection.read_all()
+                if status in _ENGINE_FAULTS:
+                    raise openai_reply.read_error(status, whole)
                 self.usage = openai_reply.read_usage(whole)
-                return reply.status, whole
-        except (aiohttp.ClientError, TimeoutError, EOFError):
+                return status, whole
+        except (OSError, EOFError):
             error = ApiError(502, f"Worker {worker.name} stopped answering.", code="worker_lost")
             raise WorkerFailed(worker.name, error, answered=False) from None
         except ApiError as error:
@@ -104,7 +80,9 @@ class Relay:
                 raise WorkerFailed(worker.name, error, answered=True) from None
             raise
         finally:
-            calls.remove(call)
+            pool.calls.remove(call)
+            if connection:
+                pool.connections.give_back(worker.url, connection)
 
     async def finish(self, status: int, rest: bytes) -> None:
         if self.started:
@@ -112,9 +90,9 @@ class Relay:
         else:
             await respond(self._send, status, rest, self._headers)
 
-    async def _stream(self, content: aiohttp.StreamReader, call: Call) -> bytes:
+    async def _stream(self, connection: Connection, call: Call) -> bytes:
         stream = openai_reply.EventStream(keeps_usage=self._request.wants_usage)
-        read, feed, send = content.readany, stream.feed, self._send
+        read, feed, send = connection.read, stream.feed, self._send
         while data := await read():
             call.silent_ticks = 0
             if not (events := feed(data)):
@@ -131,6 +109,6 @@ class Relay:
             raise EOFError
         self.usage = stream.usage
         # Reading to the end keeps the connection for the next request.
-        with suppress(aiohttp.ClientError):
-            await content.wait_eof()
+        with suppress(ConnectionError):
+            await connection.read_all()
         return events

@@ -127,7 +127,6 @@ async def test_a_stream_stays_counted_however_long_it_pauses(fleet, worker, monk
             fleet.pool.cut_stranded_calls()
         await fleet.serve(model=MODEL, prompt="Hello", max_tokens=1)
         assert fleet.in_flight() == 1
-        assert fleet.router._session.timeout.total is None
         resume.set()
         assert await reply.read() == b"data: [DONE]\n\n"
     await fleet.drained()

@@ -105,14 +105,13 @@ async def test_a_data_parallel_rank_is_named_to_its_engine(fleet):
     worker.tap.edits["/metrics"] = lambda page: page + page.replace('engine="0"', 'engine="1"')
     await fleet.attach("w", worker.tap.url)
     ranks = {}
-
-    async def both_ranks_served():
-        served = await fleet.serve(**chat(new_text()))
+    for address in fleet.addresses:
+        fleet.router.set_agents([])
+        await eventually(lambda: not fleet.pool.ready)
+        fleet.router.set_agents([address])
+        await eventually(lambda: fleet.pool.ready)
+        served = await fleet.serve(**chat())
         ranks[served.worker] = worker.tap.requests[-1][0]["X-data-parallel-rank"]
-        return len(ranks) == 2
-
-    fleet.pool.dispatcher.suspect("w-dp0")
-    await eventually(both_ranks_served)
     assert ranks == {"w-dp0": "0", "w-dp1": "1"}
 
 

@@ -38,6 +38,7 @@ class Served:
     worker: str
     predicted_tokens: int
     cached_tokens: int
+    prompt_tokens: int
 
 
 class Tap:
@@ -180,6 +181,7 @@ class Fleet:
             raw.headers["x-warmroute-worker"],
             int(raw.headers["x-warmroute-predicted-cached-tokens"]),
             reply.usage.prompt_tokens_details.cached_tokens,
+            reply.usage.prompt_tokens,
         )
 
     async def get(self, path):
@@ -205,6 +207,8 @@ async def run_fleet(**router_settings):
         await router.start()
         stack.push_async_callback(router.close)
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
+        # asyncio sets this only on sockets of its own, and without it each reply waits 40 ms.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         config = uvicorn.Config(
             router, lifespan="off", ws="none", log_config=None, timeout_graceful_shutdown=1
         )

@@ -46,19 +46,25 @@ def per_worker(findings: Findings, speed: float) -> list[go.Figure]:
         "prefill_tokens": "Tokens prefilled",
         "hit_share": "Hit share",
     }
+    # A worker that a policy never used is missing from its summary.
+    idle = {worker.worker: 0 for summary in findings.summaries for worker in summary.workers}
     palette, plots = colours(findings), []
     for field, title in titles.items():
         plot = _by_policy(f"{title}, one dot a worker", summaries)
         for summary in summaries:
+            values = {} if field == "hit_share" else dict(idle)
+            values |= {worker.worker: getattr(worker, field) for worker in summary.workers}
             plot.add_scatter(
-                x=[getattr(worker, field) for worker in summary.workers],
-                y=[_text(summary.policy)] * len(summary.workers),
-                text=[_text(worker.worker) for worker in summary.workers],
+                x=list(values.values()),
+                y=[_text(summary.policy)] * len(values),
+                text=list(map(_text, values)),
+                cliponaxis=False,
                 mode="markers",
                 marker={"color": palette.get(summary.policy, "#77808c"), "size": 8, "opacity": 0.6},
                 hovertemplate="%{text}: %{x}<extra></extra>",
             )
-        plots.append(plot.update_xaxes(rangemode="tozero"))
+        share = field == "hit_share"
+        plots.append(plot.update_xaxes(rangemode="tozero", tickformat=".0%" if share else "~s"))
     return plots
 
 
@@ -108,7 +114,7 @@ def _against_policy(findings: Findings, figure: Figure) -> go.Figure:
 
 def _by_policy(title: str, summaries: Sequence[Summary]) -> go.Figure:
     plot = _plot(title, height=100 + 20 * len(summaries))
-    return plot.update_yaxes(type="category", autorange="reversed", dtick=1)
+    return plot.update_yaxes(type="category", autorange="reversed", dtick=1, ticklabelstandoff=8)
 
 
 def _plot(title: str, height: int) -> go.Figure:

@@ -1,15 +1,18 @@
 """Races real router programs over the same engines, each beside its virtual-time prediction.
 
-The engines must be vLLM's, on this machine, idle, publishing KV events, and started with
-VLLM_SERVER_DEV_MODE=1 so that their caches can be emptied between runs.
+The engines must be vLLM's, on this machine, idle, publishing KV events over TCP, and started
+with VLLM_SERVER_DEV_MODE=1 so that their caches can be emptied between runs.
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import NamedTuple
 
+import psutil
 from rich.progress import Progress
 
 from warmroute.benchmarks.endpoint import open_endpoint
@@ -17,15 +20,20 @@ from warmroute.benchmarks.findings import FIGURES, OURS, format_seconds
 from warmroute.benchmarks.knee import Knee
 from warmroute.benchmarks.local_fleet import LocalFleet, local_fleet
 from warmroute.benchmarks.peer_programs import Peer, peer_program
-from warmroute.benchmarks.policies import POLICIES
-from warmroute.benchmarks.profiles import fit_profile
-from warmroute.benchmarks.results import Summary
+from warmroute.benchmarks.profiles import fit_profile, time_trip
+from warmroute.benchmarks.results import Summary, summarize
 from warmroute.benchmarks.runner import Setup, open_runner
 from warmroute.benchmarks.study import choose_policies, measure, peer_knee, speeds_around
 from warmroute.benchmarks.terminal import new_table, show
+from warmroute.benchmarks.virtual import simulate
 from warmroute.benchmarks.workload import BenchError
 from warmroute.workers.discovery import Engine, EventSource
 from warmroute.workers.engine.profile import Profile
+
+# Past the knee, chance decides when a cache starts to thrash, so a prediction pools several runs.
+_SEEDS = range(5)
+# With more of the machine in use, processes wait for a core, which virtual time leaves out.
+_BUSY_SHARE = 0.7
 
 # By URL.
 Engines = Mapping[str, Engine]
@@ -35,6 +43,8 @@ class Entrant(NamedTuple):
     start: Callable[[Engines], AbstractContextManager[LocalFleet | Peer]]
     # The policy that stands for it in virtual time.
     rule: str
+    # Whether it runs when no router is named.
+    default: bool = True
 
 
 def _warmroute(engines: Engines) -> AbstractContextManager[LocalFleet]:
@@ -58,15 +68,17 @@ def _kv_aware(engines: Engines) -> AbstractContextManager[Peer]:
     return peer_program("vllm-router", list(engines), *options)
 
 
+def _smg(engines: Engines, *options: str) -> AbstractContextManager[Peer]:
+    # On a fast clock its default poll, every 10 s, would be far staler than it is in life.
+    return _cache_aware(engines, "smg", "--load-monitor-interval", "1", *options)
+
+
 ENTRANTS = {
     OURS: Entrant(_warmroute, OURS),
-    "smg": Entrant(lambda engines: _cache_aware(engines, "smg"), "smg"),
-    # A fast clock makes its default poll, every 10 s, staler than it would be in life.
-    "smg-quick-poll": Entrant(
-        lambda engines: _cache_aware(engines, "smg", "--load-monitor-interval", "1"), "smg"
-    ),
+    "smg": Entrant(_smg, "smg"),
     "vllm-router": Entrant(lambda engines: _cache_aware(engines, "vllm-router"), "vllm-router"),
     "vllm-router-kv": Entrant(_kv_aware, "vllm-router-kv"),
+    "smg-slow-poll": Entrant(lambda engines: _cache_aware(engines, "smg"), "smg", default=False),
 }
 
 
@@ -75,8 +87,14 @@ class Heat:
     """One router at one speed."""
 
     live: Summary
-    # None for a program whose rule is not simulated.
-    predicted: Summary | None
+    predicted: Summary
+    # The lowest and the highest mean TTFT among the prediction's runs.
+    predicted_range_s: tuple[float, float]
+    # A request's time outside the engine's steps, measured before the load.
+    trip_s: float
+    duration_s: float
+    # Of all the machine's cores.
+    busy_share: float
     notes: Sequence[str]
 
 
@@ -106,26 +124,62 @@ async def run_race(
     async with open_endpoint(urls[0]) as endpoint:
         setup = replace(setup, profile=await fit_profile(endpoint, setup.profile))
 
-    # All simulation ends before the first heat, which needs the cores.
     knee = None
-    async with open_runner(setup, progress) as runner:
-        if not speeds:
+    if not speeds:
+        async with open_runner(setup, progress) as runner:
             knee = await peer_knee(runner, choose_policies([]))
-            speeds = speeds_around(knee, knee_multiples)
-        rules = {ENTRANTS[name].rule for name in entrants} & POLICIES.keys()
-        predictions = {(s.policy, s.speed): s for s in await runner.sweep(rules, speeds)}
+        speeds = speeds_around(knee, knee_multiples)
 
     heats = []
     for speed in speeds:
         for name in entrants:
-            for url in urls:
-                await _empty_cache(url)
-            with ENTRANTS[name].start(engines) as router:
-                async with open_endpoint(router.url, model=engines[urls[0]].models[0]) as endpoint:
-                    live, notes = await measure(setup, endpoint, name, speed, progress)
-            heats.append(Heat(live, predictions.get((ENTRANTS[name].rule, speed)), notes))
+            heats.append(await _run_heat(setup, engines, name, speed, progress))
             on_heat(heats[-1])
     return Race(setup.profile, knee, heats)
+
+
+async def _run_heat(
+    setup: Setup, engines: Engines, name: str, speed: float, progress: Progress
+) -> Heat:
+    entrant, model = ENTRANTS[name], next(iter(engines.values())).models[0]
+    for url in engines:
+        await _empty_cache(url)
+    typical_tokens = round(fmean(request.prompt_tokens for request in setup.workload.requests))
+    with entrant.start(engines) as router:
+        async with open_endpoint(router.url, model=model) as endpoint:
+            trip_s = await time_trip(endpoint, setup.profile, typical_tokens)
+            started_s, _ = time.monotonic(), psutil.cpu_percent()
+            live, notes = await measure(setup, endpoint, name, speed, progress)
+            duration_s, busy_share = time.monotonic() - started_s, psutil.cpu_percent() / 100
+    if busy_share > _BUSY_SHARE:
+        notes.append(f"The cores were {busy_share:.0%} busy. Use a slower clock.")
+    predicted, range_s = predict(setup, entrant.rule, speed, trip_s)
+    return Heat(live, predicted, range_s, trip_s, duration_s, busy_share, notes)
+
+
+def predict(
+    setup: Setup, rule: str, speed: float, trip_s: float
+) -> tuple[Summary, tuple[float, float]]:
+    """Several simulations pooled, and the range of their mean TTFTs. It uses nothing of a heat."""
+    runs = [
+        simulate(
+            setup.workload,
+            rule,
+            workers=setup.workers,
+            speed=speed,
+            profile=setup.profile,
+            timeout_s=setup.timeout_s,
+            seed=seed,
+            dispatch_s=trip_s,
+        )
+        for seed in _SEEDS
+    ]
+    means_s = [fmean(outcome.ttft_s for outcome in run) for run in runs]
+    outcomes = [outcome for run in runs for outcome in run]
+    pooled = summarize(rule, speed, outcomes, setup.profile, setup.slo)
+    failed = round(pooled.failed / len(runs))
+    summary = replace(pooled, requests=len(runs[0]), failed=failed, workers=())
+    return summary, (min(means_s), max(means_s))
 
 
 async def _empty_cache(url: str) -> None:
@@ -147,8 +201,7 @@ def show_race(setup: Setup, race: Race) -> None:
         for heat in race.heats:
             if heat.live.speed == speed:
                 table.add_row(heat.live.policy, *(f.text(heat.live) for f in FIGURES), style="bold")
-                if heat.predicted:
-                    table.add_row("  simulated", *(f.text(heat.predicted) for f in FIGURES))
+                table.add_row("  simulated", *(f.text(heat.predicted) for f in FIGURES))
         tables.append(table)
     workload = setup.workload
     heading = [
@@ -172,10 +225,12 @@ def _remarks(race: Race) -> Iterator[str]:
                 f"{where} has {live.ttft_mean_s / best.ttft_mean_s:.2f}x the mean TTFT of the best "
                 f"peer, {best.policy} ({format_seconds(best.ttft_mean_s)} s)."
             )
-        if predicted:
-            yield (
-                f"{where}: the simulation is off by "
-                f"{100 * (predicted.hit_share - live.hit_share):+.1f} points of hit share and "
-                f"{predicted.ttft_mean_s / live.ttft_mean_s - 1:+.0%} of mean TTFT."
-            )
+        low_s, high_s = map(format_seconds, heat.predicted_range_s)
+        yield (
+            f"{where}: the simulation is off by "
+            f"{100 * (predicted.hit_share - live.hit_share):+.1f} points of hit share and "
+            f"{predicted.ttft_mean_s / live.ttft_mean_s - 1:+.0%} of mean TTFT "
+            f"({low_s} to {high_s} s over {len(_SEEDS)} seeds)."
+        )
+        yield f"{where}: a request spent {1000 * heat.trip_s:.1f} ms outside the engine when idle."
         yield from (f"{where}: {note}" for note in heat.notes)

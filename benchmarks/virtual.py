@@ -161,7 +161,7 @@ class VirtualFleet:
             outcome = Outcome(
                 request=self._requests[call.index],
                 arrival_s=call.arrival_s,
-                worker=call.worker and call.worker.name,
+                worker=call.worker.name if call.worker else None,
                 cached_tokens=sequence.cached_tokens or 0,
                 ttft_s=call.first_token_s - call.arrival_s,
                 tpot_s=(now_s - call.first_token_s) / gaps if gaps else None,
@@ -190,7 +190,7 @@ class VirtualFleet:
             self._requests[call.index],
             call.arrival_s,
             self._timeout_s,
-            call.worker and call.worker.name,
+            call.worker.name if call.worker else None,
         )
         for index in self._followers.pop(call.index, ()):
             self._clock.call_at(

@@ -17,6 +17,13 @@ from warmroute.workers.engine.profile import Profile
 
 ENGINES = 4
 BLOCK_SIZE = 16
+# vllm-router reads events only over TCP. With port 0, vLLM binds VLLM_HOST_IP, which is loopback.
+EVENTS = {
+    "enable_kv_cache_events": True,
+    "publisher": "zmq",
+    "endpoint": "tcp://*:0",
+    "replay_endpoint": "tcp://*:0",
+}
 POSITIVE = click.FloatRange(0, min_open=True)
 
 
@@ -25,7 +32,7 @@ POSITIVE = click.FloatRange(0, min_open=True)
 @click.option("--router", "routers", type=click.Choice(list(ENTRANTS)), multiple=True)
 @click.option("--load", "loads", type=POSITIVE, multiple=True, default=(0.75, 1.25))
 @click.option("--speed", "speeds", type=POSITIVE, multiple=True)
-@click.option("--requests", type=click.IntRange(1), default=1500)
+@click.option("--requests", type=click.IntRange(1), default=1200)
 @click.option("--pauses", "pauses_s", type=POSITIVE, default=600.0)
 @click.option("--scale-clock", type=POSITIVE, default=20.0)
 @click.option("--json", "json_file", type=click.File("w", lazy=False))
@@ -42,21 +49,12 @@ def main(trace, routers, loads, speeds, requests, pauses_s, scale_clock, json_fi
         workload = scale.workload(head(cut_sessions(workload, pauses_s), requests))
         setup = Setup(workload, ENGINES, profile, scale.slo, scale.timeout_s, seed=0)
         click.echo(f"Starting {ENGINES} engines", err=True)
-        with (
-            weightless_fleet(
-                ENGINES,
-                profile=profile,
-                block_size=BLOCK_SIZE,
-                capacity_blocks=profile.cache_tokens // BLOCK_SIZE,
-                context_tokens=profile.context_tokens,
-            ) as engines,
-            progress_bar() as progress,
-        ):
+        with start_engines(profile) as engines, progress_bar() as progress:
             race = asyncio.run(
                 run_race(
                     setup,
                     [engine.url for engine in engines],
-                    routers or list(ENTRANTS),
+                    routers or [name for name, entrant in ENTRANTS.items() if entrant.default],
                     speeds=speeds,
                     knee_multiples=loads,
                     progress=progress,
@@ -70,11 +68,25 @@ def main(trace, routers, loads, speeds, requests, pauses_s, scale_clock, json_fi
         json.dump(asdict(race), json_file, indent=2)
 
 
+def start_engines(profile):
+    return weightless_fleet(
+        ENGINES,
+        profile=profile,
+        block_size=BLOCK_SIZE,
+        capacity_blocks=profile.cache_tokens // BLOCK_SIZE,
+        context_tokens=profile.context_tokens,
+        extra_arguments=("--kv-events-config", json.dumps(EVENTS)),
+    )
+
+
 def announce(heat):
     live = heat.live
     click.echo(
         f"{live.policy} at speed {live.speed:g}: hit share {live.hit_share:.3f}, "
-        f"mean TTFT {live.ttft_mean_s:.3f} s, {live.failed} failed",
+        f"mean TTFT {live.ttft_mean_s:.3f} s, {live.failed} failed; "
+        f"simulated {heat.predicted.hit_share:.3f}, {heat.predicted.ttft_mean_s:.3f} s; "
+        f"trip {1000 * heat.trip_s:.1f} ms, {heat.duration_s:.0f} s, "
+        f"cores {heat.busy_share:.0%} busy",
         err=True,
     )
 

@@ -3,7 +3,14 @@ from dataclasses import asdict, replace
 import pytest
 
 from warmroute.benchmarks.endpoint import open_endpoint
-from warmroute.benchmarks.profiles import Sample, fit, fit_profile, load_profile, save_profile
+from warmroute.benchmarks.profiles import (
+    Sample,
+    fit,
+    fit_profile,
+    load_profile,
+    save_profile,
+    time_trip,
+)
 from warmroute.benchmarks.workload import BenchError
 from warmroute.workers.engine.profile import Profile
 
@@ -37,6 +44,13 @@ async def test_a_live_fit_finds_the_engines_sizes_and_can_be_saved(vllm_engines,
     assert profile.context_tokens == engine.context_tokens
     save_profile(profile, tmp_path / "fitted.json")
     assert load_profile(str(tmp_path / "fitted.json")) == profile
+
+
+async def test_a_trip_is_what_the_profile_does_not_explain(vllm_engines):
+    instant = Profile(step_s=0, prefill_token_s=0, attention_s=0)
+    async with open_endpoint(vllm_engines[0].url) as endpoint:
+        assert await time_trip(endpoint, instant, 200) > 0
+        assert await time_trip(endpoint, Profile(step_s=1000), 200) == 0
 
 
 def test_a_file_overrides_the_default(tmp_path):

@@ -1,7 +1,8 @@
 """The CPU time and latency that warmroute, smg and vllm-router each add to a request.
 
 All get the same requests, one at a time, in front of engines that do no work. An unseen prompt
-shares no message with any before it. A follow-up repeats a conversation and adds 1 KB. Linux only.
+shares no message with any before it. A follow-up repeats a conversation and adds 1 KB. Chunks
+are measured on 100 streams at once, of 100 tokens a second. Linux only.
 """
 
 import asyncio
@@ -27,7 +28,7 @@ from warmroute.benchmarks.stub_engine import run_stub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS, DIRECT = "warmroute", "direct"
-REPLICA, AGENTS = "its replica alone", "workers' agents"
+REPLICA, AGENTS = "(replica)", "(agents)"
 _ENGINES = 2
 _TOKEN_S = 0.01
 # Time for the heartbeats that a request causes to arrive, and be counted with it.
@@ -140,8 +141,8 @@ async def _idle_shares(targets: Sequence[Target]) -> dict[str, float]:
 
 def _table(title: str, figures: Figures) -> Table:
     columns = list(next(iter(figures.values()), ()))
-    headings = (Column(name, justify="right") for name in columns)
-    table = Table(Column(no_wrap=True), *headings, title=title, box=box.SIMPLE_HEAD)
+    headings = (Column(name, justify="right", no_wrap=True) for name in columns)
+    table = Table(Column(no_wrap=True), *headings, title=title, box=box.SIMPLE_HEAD, padding=0)
     for case, rounds_s in figures.items():
         table.add_row(case, *(f"{statistics.median(rounds_s[c]) * 1e6:,.0f}" for c in columns))
     return table
@@ -169,7 +170,7 @@ def main(names: Sequence[str], rounds: int, chat_template: Path | None) -> None:
     console = Console()
     console.print(_table(f"CPU time in µs, median of {rounds} rounds", cpu))
     console.print(
-        f"{OURS} sums the router's replica, Ray's processes and the command, with their idle work. "
+        f"{OURS} sums the router's replica, Ray's processes and the command, idle work and all. "
         "The agents run beside the engines, and are not in that sum."
     )
     console.print("Idle, of a core:", ", ".join(f"{name} {idle[name]:.1%}" for name in idle), "\n")

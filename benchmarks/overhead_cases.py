@@ -41,7 +41,7 @@ CASES = {
     "32k": Case("32 KB unseen", 32_000, 60),
     "32k-follow-up": Case("32 KB follow-up", 27_500, 20, follow_ups=8),
     "400k-follow-up": Case("400 KB follow-up", 391_500, 3, follow_ups=16),
-    "chunk": Case("Streamed chunk", 200, 32, output_tokens=200),
+    "chunk": Case("Streamed chunk", 200, 100, output_tokens=100),
 }
 
 

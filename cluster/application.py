@@ -30,8 +30,6 @@ _COMMON_OPTIONS: dict[str, Any] = {
     # Serve learns that a replica has died only when it checks.
     "health_check_period_s": 1,
 }
-# The router's own queue limits are what refuse requests.
-_MAX_ONGOING_REQUESTS = 1_000_000
 
 
 class WorkerReplica:
@@ -82,11 +80,11 @@ class RouterReplica:
 
         logs.write_to(log_folder, "router")
         ray_internals.keep_replica_on_loopback()
-        ray_internals.listen_without_proxy()
         queue = QueueLimits(config.queue.max_wait_s, int(config.queue.max_bytes))
         settings = RouterSettings(config.region, int(config.max_body_bytes), queue, chat_templates)
         self._router = Router(settings)
         await self._router.start()
+        ray_internals.listen_without_proxy(self._router)
         self._stop_following = ray_internals.follow_replicas(workers, self._set_agents)
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -137,9 +135,6 @@ def build_application(
         for name, engine in plan_workers(config).items()
     ]
     router = serve.deployment(RouterReplica).options(
-        name="router",
-        ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=_MAX_ONGOING_REQUESTS,
-        **_COMMON_OPTIONS,
+        name="router", ray_actor_options={"num_cpus": 0}, **_COMMON_OPTIONS
     )
     return router.bind(config, chat_templates, log_folder, workers)

@@ -49,8 +49,9 @@ def leave_out_proxy() -> None:
     vars(controller)["ProxyLocation"] = SimpleNamespace(HeadOnly=ProxyLocation.Disabled)
 
 
-def listen_without_proxy() -> None:
-    """Call in the ingress replica's constructor, to have it serve HTTP with Serve's proxy off."""
+def listen_without_proxy(app: Any) -> None:
+    """Call in the ingress replica's constructor, to have its HTTP server call the ASGI `app` with
+    nothing between: neither Serve's proxy nor its work on each request (ids, metrics, queues)."""
     from ray.serve._private import http_util, replica
 
     vars(replica)["ProxyLocation"] = SimpleNamespace(Disabled=object())
@@ -60,10 +61,11 @@ def listen_without_proxy() -> None:
         socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
     )
 
-    def start_server(*args: Any, **kwargs: Any) -> Any:
+    def start_server(_: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs["enable_so_reuseport"] = True
-        return http_util.start_asgi_http_server(*args, **kwargs)
+        return http_util.start_asgi_http_server(app, *args, **kwargs)
 
+    vars(http_util)["_apply_middlewares"] = lambda app, _: app
     vars(replica)["start_asgi_http_server"] = start_server
 
 

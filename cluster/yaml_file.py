@@ -41,6 +41,11 @@ class YamlFile:
         except yaml.MarkedYAMLError as error:
             assert error.problem_mark is not None
             cause = ", ".join(filter(None, [error.context, error.problem]))
+            # Text pasted from a web page has these, and they look like spaces.
+            before, found, _ = content.partition("\N{NO-BREAK SPACE}".encode())
+            if found:
+                line = before.count(b"\n") + 1
+                cause += f" (line {line} has a no-break space, which YAML reads as a letter)"
             raise file._error(error.problem_mark.line, f"not valid YAML: {cause}") from None
         except yaml.reader.ReaderError as error:
             raise UserError(f"{path}: not UTF-8 text, at position {error.position}") from None

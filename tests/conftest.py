@@ -1,5 +1,7 @@
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
 
 @pytest.fixture(scope="session")
 def vllm_engines():

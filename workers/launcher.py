@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 
 import aiohttp
@@ -27,6 +28,8 @@ _STOP_WAIT_S = 10
 _MAX_CAUSE_CHARS = 1500
 _RESERVED_OPTIONS = ("--host", "--port", "--uds")
 _EXCEPTION = re.compile(r"\b(?:\w+Error|\w*Exception): .*|\berror: .*|\bValue error, .*")
+# vLLM's warnings quote exceptions that have not happened.
+_HARMLESS = re.compile(r"\b(?:INFO|WARNING) \d\d-\d\d ")
 
 # Leaves a watchdog in the command's process group, then becomes the command. The watchdog waits on
 # a pipe that only we hold open, which the kernel closes however we die. It is nobody's child, so it
@@ -82,7 +85,8 @@ class VllmProcess:
 
     def _cause(self) -> str:
         # The first error is the engine core's own; later ones only say that the core failed.
-        errors = [found[0] for line in self._last_lines if (found := _EXCEPTION.search(line))]
+        lines = filterfalse(_HARMLESS.search, self._last_lines)
+        errors = [found[0] for line in lines if (found := _EXCEPTION.search(line))]
         return "\n".join(dict.fromkeys(errors) or list(self._last_lines)[-5:])
 
     async def _log_output(self) -> None:

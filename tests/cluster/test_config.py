@@ -110,6 +110,7 @@ def test_merge_keys_share_settings(load):
     [
         ("\nprot: 1", ":2: prot: unknown key; did you mean `port`?"),
         ("Port: 1", ":1: Port: unknown key; did you mean `port`?"),
+        ("region:\xa0a\nport: 1", "line 1 has a no-break space"),
         ("port: 1\n\nport: 2", ":3: port: already set on line 1"),
         ("\nworkers: 2", ":2: workers: belongs in an entry of the `models` list"),
         ("port: 70000", ":1: port: Input should be less than or equal to 65535, not '70000'"),

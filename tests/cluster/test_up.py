@@ -13,7 +13,7 @@ from anyio.from_thread import start_blocking_portal
 from tests.support.builtin import sim_engine
 from tests.support.up import (
     ask,
-    assert_on_loopback,
+    assert_listen_on_loopback,
     assert_stops_cleanly,
     run_printed_curl,
     wait_until,
@@ -127,7 +127,7 @@ def test_attaching_to_the_wrong_model_names_the_right_one(running):
 
 
 def test_everything_listens_on_loopback(fleet):
-    assert_on_loopback(fleet.processes())
+    assert_listen_on_loopback(fleet.processes())
 
 
 def test_a_killed_workers_request_is_retried_and_the_worker_comes_back(fleet):

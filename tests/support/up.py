@@ -51,10 +51,11 @@ def ask(url, model, text, **options):
         return raw.headers, raw.parse().usage.prompt_tokens_details.cached_tokens
 
 
-def assert_on_loopback(processes):
+def assert_listen_on_loopback(processes):
     connections = [c for process in processes for c in process.net_connections("inet")]
-    addresses = {c.laddr.ip.removeprefix("::ffff:") for c in connections if c.laddr}
-    assert addresses - {"::1"} == {"127.0.0.1"}
+    listening = [c for c in connections if c.laddr and not c.raddr]
+    addresses = {c.laddr.ip.removeprefix("::ffff:") for c in listening}
+    assert addresses - {"::1"} == {"127.0.0.1"}, listening
 
 
 def survivors(processes):

@@ -140,6 +140,14 @@ async def test_a_failure_with_no_exception_is_told_by_its_last_words(tmp_path):
     assert len(str(raised.value)) < 10_000
 
 
+async def test_an_exception_that_a_warning_quotes_is_not_the_cause(tmp_path):
+    warning = "(APIServer pid=7) WARNING 01-04 02:57:20 [x.py:1] may cause `OSError: [Errno 24]`"
+    settings = install_stand_in(tmp_path, f"print({warning!r}); raise ValueError('nine heads')")
+    with pytest.raises(EngineError, match=r"status 1: ValueError: nine heads$"):
+        async with run_vllm(settings):
+            pass
+
+
 def test_arguments_cannot_move_the_address():
     with pytest.raises(ValueError, match="--port"):
         VllmSettings("m", extra_arguments=["--port=1"])

@@ -1,5 +1,7 @@
 """The router as an ASGI application. It relays only the routes named here."""
 
+import logging
+import traceback
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from math import ceil
@@ -18,6 +20,8 @@ from warmroute.router.fleet import Fleet
 from warmroute.router.metrics import Metrics
 from warmroute.router.salt import derive_salt
 from warmroute.router.status import fleet_status
+
+logger = logging.getLogger(__name__)
 
 _KINDS = {path: kind for kind, path in openai.PATHS.items()}
 _MODELS = "/v1/models"
@@ -68,6 +72,11 @@ class Router:
             if error.retry_after_s is not None:
                 headers.append((b"retry-after", b"%d" % max(ceil(error.retry_after_s), 1)))
             await respond(send, error.status, openai.error_body(error), headers)
+        except Exception as error:
+            # Serve silences its HTTP server's log. The message is left out: it may quote a prompt.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("A request failed with %s:\n%s", type(error).__name__, frames)
+            raise
 
     async def _generate(self, kind: Kind, scope: Scope, receive: Receive, send: Send) -> None:
         arrived_s = monotonic()

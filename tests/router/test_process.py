@@ -7,7 +7,7 @@ import tracemalloc
 
 from aiohttp import web
 
-from tests.support.fleet import CHAT, chat, new_text
+from tests.support.fleet import CHAT, chat, new_text, run_fleet
 from tests.support.watching import eventually
 from warmroute.router.prompt import local
 from warmroute.router.prompt.encoder import Encoder
@@ -86,3 +86,14 @@ async def test_a_client_that_does_not_read_holds_back_its_engine(fleet, worker):
         await eventually(has_stopped)
         assert written < events / 2
         assert sum([len(data) async for data in reply.content.iter_any()]) > events * len(event)
+
+
+async def test_an_unforeseen_failure_is_logged_without_the_prompt(caplog, monkeypatch):
+    def quote(kind, body):
+        raise KeyError(body)
+
+    monkeypatch.setattr("warmroute.router.dialects.openai.read_request", quote)
+    async with run_fleet() as fleet, fleet.http.post(fleet.url + CHAT, json=chat("secret")) as r:
+        assert r.status == 500
+    (line,) = [each.getMessage() for each in caplog.records if each.name == "warmroute.router.app"]
+    assert "KeyError" in line and "in quote" in line and "secret" not in line

@@ -110,24 +110,23 @@ def _solve(columns: list[np.ndarray], times_s: np.ndarray, scales_s: np.ndarray)
         kept &= terms > 0
 
 
-async def time_trip(endpoint: Endpoint, profile: Profile, prompt_tokens: int) -> float:
-    """What a request takes outside the engine's steps, on an idle fleet that has its prompt."""
+async def probe(endpoint: Endpoint, profile: Profile, prompt_tokens: int) -> tuple[float, int]:
+    """A cached request's time outside an idle engine's steps, and the tokens its template adds."""
     turns, trips_s = _unseen_prompt(prompt_tokens), []
     for _ in range(_TRIPS):
         sent_s = time.monotonic()
         answer = await endpoint.ask(turns, 1, timeout_s=120)
-        engine_s = profile.prefill_s(
-            answer.cached_tokens or 0, answer.prompt_tokens or prompt_tokens
-        )
+        counted_tokens = answer.prompt_tokens or prompt_tokens
+        engine_s = profile.prefill_s(answer.cached_tokens or 0, counted_tokens)
         trips_s.append(answer.first_token_at_s - sent_s - engine_s)
         # Time for the engine's events to reach a router.
         await asyncio.sleep(0.03)
-    return max(0.0, median(trips_s))
+    return max(0.0, median(trips_s)), counted_tokens - prompt_tokens
 
 
 def _unseen_prompt(tokens: int) -> Sequence[str]:
-    request = Request(tokens, 1, [0])
-    return PromptWriter(Workload("probe", tokens, [request])).turns(request)
+    request = Request(tokens, 1, range(math.ceil(tokens / 16)))
+    return PromptWriter(Workload("probe", 16, [request])).turns(request)
 
 
 async def _sample(endpoint: Endpoint, prompt_tokens: int) -> Sample:

@@ -20,18 +20,16 @@ from warmroute.benchmarks.findings import FIGURES, OURS, format_seconds
 from warmroute.benchmarks.knee import Knee
 from warmroute.benchmarks.local_fleet import LocalFleet, local_fleet
 from warmroute.benchmarks.peer_programs import Peer, peer_program
-from warmroute.benchmarks.profiles import fit_profile, time_trip
-from warmroute.benchmarks.results import Summary, summarize
+from warmroute.benchmarks.prediction import SEEDS, Frictions, predict
+from warmroute.benchmarks.profiles import fit_profile, probe
+from warmroute.benchmarks.results import Summary
 from warmroute.benchmarks.runner import Setup, open_runner
 from warmroute.benchmarks.study import choose_policies, measure, peer_knee, speeds_around
 from warmroute.benchmarks.terminal import new_table, show
-from warmroute.benchmarks.virtual import simulate
 from warmroute.benchmarks.workload import BenchError
 from warmroute.workers.discovery import Engine, EventSource
 from warmroute.workers.engine.profile import Profile
 
-# Past the knee, chance decides when a cache starts to thrash, so a prediction pools several runs.
-_SEEDS = range(5)
 # With more of the machine in use, processes wait for a core, which virtual time leaves out.
 _BUSY_SHARE = 0.7
 
@@ -43,6 +41,7 @@ class Entrant(NamedTuple):
     start: Callable[[Engines], AbstractContextManager[LocalFleet | Peer]]
     # The policy that stands for it in virtual time.
     rule: str
+    poll_s: float = 1.0
     # Whether it runs when no router is named.
     default: bool = True
 
@@ -78,7 +77,9 @@ ENTRANTS = {
     "smg": Entrant(_smg, "smg"),
     "vllm-router": Entrant(lambda engines: _cache_aware(engines, "vllm-router"), "vllm-router"),
     "vllm-router-kv": Entrant(_kv_aware, "vllm-router-kv"),
-    "smg-slow-poll": Entrant(lambda engines: _cache_aware(engines, "smg"), "smg", default=False),
+    "smg-slow-poll": Entrant(
+        lambda engines: _cache_aware(engines, "smg"), "smg", poll_s=10, default=False
+    ),
 }
 
 
@@ -90,8 +91,7 @@ class Heat:
     predicted: Summary
     # The lowest and the highest mean TTFT among the prediction's runs.
     predicted_range_s: tuple[float, float]
-    # A request's time outside the engine's steps, measured before the load.
-    trip_s: float
+    frictions: Frictions
     duration_s: float
     # Of all the machine's cores.
     busy_share: float
@@ -147,39 +147,15 @@ async def _run_heat(
     typical_tokens = round(fmean(request.prompt_tokens for request in setup.workload.requests))
     with entrant.start(engines) as router:
         async with open_endpoint(router.url, model=model) as endpoint:
-            trip_s = await time_trip(endpoint, setup.profile, typical_tokens)
+            trip_s, template_tokens = await probe(endpoint, setup.profile, typical_tokens)
             started_s, _ = time.monotonic(), psutil.cpu_percent()
             live, notes = await measure(setup, endpoint, name, speed, progress)
             duration_s, busy_share = time.monotonic() - started_s, psutil.cpu_percent() / 100
     if busy_share > _BUSY_SHARE:
         notes.append(f"The cores were {busy_share:.0%} busy. Use a slower clock.")
-    predicted, range_s = predict(setup, entrant.rule, speed, trip_s)
-    return Heat(live, predicted, range_s, trip_s, duration_s, busy_share, notes)
-
-
-def predict(
-    setup: Setup, rule: str, speed: float, trip_s: float
-) -> tuple[Summary, tuple[float, float]]:
-    """Several simulations pooled, and the range of their mean TTFTs. It uses nothing of a heat."""
-    runs = [
-        simulate(
-            setup.workload,
-            rule,
-            workers=setup.workers,
-            speed=speed,
-            profile=setup.profile,
-            timeout_s=setup.timeout_s,
-            seed=seed,
-            dispatch_s=trip_s,
-        )
-        for seed in _SEEDS
-    ]
-    means_s = [fmean(outcome.ttft_s for outcome in run) for run in runs]
-    outcomes = [outcome for run in runs for outcome in run]
-    pooled = summarize(rule, speed, outcomes, setup.profile, setup.slo)
-    failed = round(pooled.failed / len(runs))
-    summary = replace(pooled, requests=len(runs[0]), failed=failed, workers=())
-    return summary, (min(means_s), max(means_s))
+    frictions = Frictions(trip_s, template_tokens, entrant.poll_s)
+    predicted, range_s = predict(setup, entrant.rule, speed, frictions)
+    return Heat(live, predicted, range_s, frictions, duration_s, busy_share, notes)
 
 
 async def _empty_cache(url: str) -> None:
@@ -230,7 +206,8 @@ def _remarks(race: Race) -> Iterator[str]:
             f"{where}: the simulation is off by "
             f"{100 * (predicted.hit_share - live.hit_share):+.1f} points of hit share and "
             f"{predicted.ttft_mean_s / live.ttft_mean_s - 1:+.0%} of mean TTFT "
-            f"({low_s} to {high_s} s over {len(_SEEDS)} seeds)."
+            f"({low_s} to {high_s} s over {len(SEEDS)} seeds)."
         )
-        yield f"{where}: a request spent {1000 * heat.trip_s:.1f} ms outside the engine when idle."
+        trip_ms = 1000 * heat.frictions.trip_s
+        yield f"{where}: a request spent {trip_ms:.1f} ms outside the engine when idle."
         yield from (f"{where}: {note}" for note in heat.notes)

@@ -36,13 +36,11 @@ def simulate(
     timeout_s: float = 300.0,
     seed: int = 0,
     on_done: Callable[[Outcome], None] | None = None,
-    dispatch_s: float = DISPATCH_DELAY_S,
 ) -> list[Outcome]:
     """One outcome for each request. A client waits `timeout_s` for its first token."""
     random = Random(seed)
     rule = POLICIES[policy].build(Random(random.random()))
-    fleet = VirtualFleet(workload, rule, workers, profile, timeout_s, random, on_done, dispatch_s)
-    return fleet.run(speed)
+    return VirtualFleet(workload, rule, workers, profile, timeout_s, random, on_done).run(speed)
 
 
 def _home_key(request: Request) -> int:

@@ -34,7 +34,7 @@ POSITIVE = click.FloatRange(0, min_open=True)
 @click.option("--speed", "speeds", type=POSITIVE, multiple=True)
 @click.option("--requests", type=click.IntRange(1), default=1200)
 @click.option("--pauses", "pauses_s", type=POSITIVE, default=600.0)
-@click.option("--scale-clock", type=POSITIVE, default=20.0)
+@click.option("--scale-clock", type=POSITIVE, default=25.0)
 @click.option("--json", "json_file", type=click.File("w", lazy=False))
 def main(trace, routers, loads, speeds, requests, pauses_s, scale_clock, json_file):
     """Race every router, or each --router, on TRACE.
@@ -85,7 +85,7 @@ def announce(heat):
         f"{live.policy} at speed {live.speed:g}: hit share {live.hit_share:.3f}, "
         f"mean TTFT {live.ttft_mean_s:.3f} s, {live.failed} failed; "
         f"simulated {heat.predicted.hit_share:.3f}, {heat.predicted.ttft_mean_s:.3f} s; "
-        f"trip {1000 * heat.trip_s:.1f} ms, {heat.duration_s:.0f} s, "
+        f"trip {1000 * heat.frictions.trip_s:.1f} ms, {heat.duration_s:.0f} s, "
         f"cores {heat.busy_share:.0%} busy",
         err=True,
     )

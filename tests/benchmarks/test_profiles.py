@@ -8,8 +8,8 @@ from warmroute.benchmarks.profiles import (
     fit,
     fit_profile,
     load_profile,
+    probe,
     save_profile,
-    time_trip,
 )
 from warmroute.benchmarks.workload import BenchError
 from warmroute.workers.engine.profile import Profile
@@ -49,8 +49,10 @@ async def test_a_live_fit_finds_the_engines_sizes_and_can_be_saved(vllm_engines,
 async def test_a_trip_is_what_the_profile_does_not_explain(vllm_engines):
     instant = Profile(step_s=0, prefill_token_s=0, attention_s=0)
     async with open_endpoint(vllm_engines[0].url) as endpoint:
-        assert await time_trip(endpoint, instant, 200) > 0
-        assert await time_trip(endpoint, Profile(step_s=1000), 200) == 0
+        trip_s, template_tokens = await probe(endpoint, instant, 200)
+        assert trip_s > 0
+        assert 0 < template_tokens < 64
+        assert (await probe(endpoint, Profile(step_s=1000), 200))[0] == 0
 
 
 def test_a_file_overrides_the_default(tmp_path):

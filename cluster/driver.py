@@ -125,6 +125,7 @@ class Driver:
             "model": model,
             "messages": [{"role": "user", "content": "What is the capital of France?"}],
             "max_tokens": 32,
+            "temperature": 0,
         }
         options = "" if config.host == "127.0.0.1" else f" --host {config.host}"
         options += "" if config.port == DEFAULT_PORT else f" --port {config.port}"

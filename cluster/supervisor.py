@@ -104,11 +104,13 @@ def _adopt_orphans() -> None:
 
 
 def _clear_up(folder: Path) -> None:
-    # SIGTERM lets vLLM free its shared memory. Later rounds catch what was started meanwhile.
+    # SIGTERM lets vLLM, in a session of its own, free its shared memory. Ray would only spend
+    # seconds draining. Later rounds catch what was started meanwhile.
     for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL, signal.SIGKILL):
         processes = psutil.Process().children(recursive=True)
         for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                in_our_session = os.getsid(process.pid) == os.getsid(0)
+                process.send_signal(signal.SIGKILL if in_our_session else number)
         psutil.wait_procs(processes, _TERMINATE_WAIT_S)
     shutil.rmtree(folder, ignore_errors=True)

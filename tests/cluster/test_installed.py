@@ -37,7 +37,8 @@ def warmroute(tmp_path_factory):
     )
     subprocess.run([UV, "build", "--wheel", "--out-dir", folder, source], check=True)
     subprocess.run([UV, "venv", "--python", sys.executable, folder / "venv"], check=True)
-    install = [UV, "pip", "install", "--python", folder / "venv", "-c", ROOT / ".ci/pins.txt"]
+    # Without our pins, which users do not have.
+    install = [UV, "pip", "install", "--python", folder / "venv"]
     subprocess.run([*install, *folder.glob("*.whl")], check=True)
     return folder / "venv/bin/warmroute"
 

@@ -1,7 +1,28 @@
-"""A request as the scheduler sees it."""
+"""What the scheduler is told about a request, and what it decides."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """A tenant's part of the fleet."""
+
+    tenant: str = ""
+    # Of the fleet's time, against the other tenants that have work waiting.
+    weight: float = 1.0
+    # The most that its leases may take of the lease budget, from 0 to 1.
+    leases: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """Asks for a lease on a prompt's first `tokens`."""
+
+    tokens: int
+    lifetime_s: float
+    # Hits do not renew a named lease, and a longer prefix does not replace it.
+    name: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -21,6 +42,11 @@ class Job:
     body_bytes: int = 0
     # Workers that have already failed this request.
     avoid: frozenset[str] = field(default_factory=frozenset)
+    share: Share = Share()
+    marks: Sequence[Mark] = ()
+    # What the caller needs to send this prompt again. The core only hands it back in errands, and
+    # drops it once the prefix is neither cached nor leased. Without it there is no upkeep.
+    content: object = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +56,21 @@ class Placement:
     job: Job
     worker: str
     predicted_cached_tokens: int
+    # The marks that were granted, each cut to whole blocks.
+    leases: Sequence[Mark] = ()
+    # Set after a recall. The engine will count the job's own earlier work as cached, so no more
+    # than this may be reported as a hit.
+    most_cached_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Recall:
+    """Abort `job`, which has no output yet. It is back in the queue, and will be decided again.
+
+    The engine keeps the blocks that it has computed, so a short prompt can pass a long one.
+    """
+
+    job: Job
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +85,36 @@ class Refusal:
 
 
 @dataclass(frozen=True, slots=True)
+class Errand:
+    """Have `worker` read the first `job.prompt_tokens` of `job.content` and write one token.
+
+    That renews or computes the prefix. The caller must `finish` the job, with its usage if it ran.
+    """
+
+    job: Job
+    worker: str
+    # Why: "touch", "rewarm", "move", "replicate", "drain" or "join".
+    reason: str
+    # A worker to copy the blocks from, where that is cheaper than computing them.
+    source: str | None = None
+
+
+Decision = Placement | Recall | Refusal | Errand
+
+
+@dataclass(frozen=True, slots=True)
 class QueueLimits:
-    max_wait_s: float = 240.0
+    max_wait_s: float = 300.0
     max_bytes: int = 1 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class Upkeep:
+    """The limits on work that no user is waiting for."""
+
+    # Whether to keep leases, and to move and copy prefixes.
+    enabled: bool = True
+    # The part of each worker's cache that leases may take.
+    lease_share: float = 0.5
+    # The part of each worker's time that errands may take.
+    time_share: float = 0.1

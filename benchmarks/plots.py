@@ -89,7 +89,16 @@ def _against_load(findings: Findings, figure: Figure) -> go.Figure:
         ends = [findings.speeds[0], findings.speeds[-1]]
         plot.add_scatter(x=ends, y=[floor, floor], mode="lines", line=_FLOOR_LINE, hoverinfo="skip")
     if findings.peer_knee:
-        plot.add_vline(findings.peer_knee.speed, line_dash="dot", annotation_text=" knee")
+        plot.add_vline(
+            findings.peer_knee.speed,
+            line={"dash": "dot", "width": 1},
+            annotation_text="knee",
+            annotation_position="top",
+        )
+    values = [value for run in findings.summaries if (value := figure.of(run))]
+    if figure.best is min and values and max(values) > 6 * min(values):
+        # Only 1, 2 and 5 of each decade, or the labels would run into each other.
+        plot.update_yaxes(dtick="D2")
     return plot.update_xaxes(title="Speed", tickvals=findings.speeds).update_yaxes(_axis(figure))
 
 

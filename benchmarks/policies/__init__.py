@@ -64,7 +64,7 @@ POLICIES = {
     ),
     "llm-d-tuned": Entry(partial(peers.LlmDChart, queue_weight=0)),
     "llm-d-guide-tuned": Entry(partial(peers.LlmDGuide, holder_share=0.3, penalty_s=8)),
-    "dynamo-tuned-fifo": Entry(partial(_TIGHT_DYNAMO, overlap_credit=10)),
+    "dynamo-tuned-fifo": Entry(partial(_TIGHT_DYNAMO, overlap_credit=3)),
     "dynamo-tuned": Entry(partial(_TIGHT_DYNAMO, overlap_credit=3, shortest_first=True)),
     "dynamo-sticky": Entry(partial(_TIGHT_DYNAMO, overlap_credit=10, shortest_first=True)),
 }

@@ -1,32 +1,28 @@
-"""The router as an ASGI application. It relays only the routes named here."""
+"""The router as an ASGI application. It serves only the routes named here."""
 
 import logging
 import traceback
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from math import ceil
-from time import monotonic, time
-from typing import Any
+from time import monotonic
 
-from msgspec.json import encode
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from warmroute.router.asgi import Receive, Scope, Send, read_body, respond, while_connected
+from warmroute.router.asgi import Header, Receive, Scope, Send, read_body, respond
 from warmroute.router.core.job import QueueLimits
-from warmroute.router.dialects import Kind, openai
+from warmroute.router.dialects import openai
 from warmroute.router.errors import ApiError
-from warmroute.router.exchange import Exchange
 from warmroute.router.fleet import Fleet
+from warmroute.router.gateway import Gateway
 from warmroute.router.metrics import Metrics
-from warmroute.router.salt import derive_salt
+from warmroute.router.routes import Route, Routes, Visit
 from warmroute.router.status import fleet_status
+from warmroute.router.tenant import Tenant
 
 logger = logging.getLogger(__name__)
 
-_KINDS = {path: kind for kind, path in openai.PATHS.items()}
-_MODELS = "/v1/models"
-# nginx's status for a client that left, which only the metrics ever see.
-_CLIENT_LEFT = 499
+_ANYONE = Tenant()
 
 
 @dataclass(frozen=True)
@@ -36,6 +32,8 @@ class RouterSettings:
     queue: QueueLimits = field(default_factory=QueueLimits)
     # Template text by model name, for engines that do not use the model's own.
     chat_templates: Mapping[str, str] = field(default_factory=dict)
+    # A marker that covers less gets no lease.
+    min_lease_tokens: int = 512
 
 
 class Router:
@@ -43,11 +41,22 @@ class Router:
 
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
-        self._created = int(time())
 
     async def start(self) -> None:
-        self.fleet = Fleet(self._settings.queue, self._settings.chat_templates)
+        settings = self._settings
+        self.fleet = Fleet(settings.queue, settings.chat_templates)
         self._metrics = Metrics(self.fleet)
+        self.gateway = Gateway(
+            self.fleet, self._metrics, settings.region, settings.min_lease_tokens
+        )
+        self._routes = Routes(
+            [
+                *openai.ROUTES,
+                Route("GET", "/health", self._health, openai.error_body, "anyone"),
+                Route("GET", "/metrics", self._scrape, openai.error_body, "admin"),
+                Route("GET", "/status", self._status, openai.error_body, "admin"),
+            ]
+        )
 
     def set_agents(self, addresses: Collection[str]) -> None:
         """Follow these agents, each given as `host:port`, and no others."""
@@ -59,74 +68,54 @@ class Router:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        path, method = scope["path"], scope["method"]
+        path, headers = scope["path"], dict(scope["headers"])
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]
+        found = self._routes.at(path, headers)
+        for route, parameters in found:
+            if route.method == method:
+                visit = Visit(
+                    self.gateway, scope, receive, send, headers, monotonic(), _ANYONE, parameters
+                )
+                await self._serve(route, visit)
+                return
+        if not found:
+            error = ApiError(404, f"There is no route {method} {path}.", code="unknown_url")
+            await respond(send, 404, openai.error_body(error))
+            return
+        allowed = ", ".join(sorted({route.method for route, _ in found}))
+        error = ApiError(405, f"{path} takes {allowed}, not {method}.")
+        await respond(send, 405, found[0][0].error_body(error), [(b"allow", allowed.encode())])
+
+    async def _serve(self, route: Route, visit: Visit) -> None:
         try:
-            if method == "POST" and path in _KINDS:
-                await self._generate(_KINDS[path], scope, receive, send)
-            elif method in ("GET", "HEAD") and path not in _KINDS:
-                await self._describe(path, send)
-            else:
-                raise _no_route(method, path)
+            body = await read_body(visit.headers, visit.receive, self._settings.max_body_bytes)
+            if body is not None:
+                visit.body = body
+                await route.handle(visit)
         except ApiError as error:
-            headers = [(b"allow", b"POST")] if error.status == 405 else []
+            visit.status = error.status
+            headers: list[Header] = []
             if error.retry_after_s is not None:
                 headers.append((b"retry-after", b"%d" % max(ceil(error.retry_after_s), 1)))
-            await respond(send, error.status, openai.error_body(error), headers)
+            await respond(visit.send, error.status, route.error_body(error), headers)
         except Exception as error:
+            visit.status = 500
             # Serve silences its HTTP server's log. The message is left out: it may quote a prompt.
             frames = "".join(traceback.format_tb(error.__traceback__))
             logger.error("A request failed with %s:\n%s", type(error).__name__, frames)
             raise
-
-    async def _generate(self, kind: Kind, scope: Scope, receive: Receive, send: Send) -> None:
-        arrived_s = monotonic()
-        model_label, status = "", _CLIENT_LEFT
-        try:
-            body = await read_body(scope, receive, self._settings.max_body_bytes)
-            if body is None:
-                return
-            request = openai.read_request(kind, body)
-            model = self.fleet.find(request.model)
-            model_label = model.pool.name
-            # Every client is of one tenant, which has no salt of its own.
-            salt = derive_salt(None, request.client_salt)
-            region = self._settings.region
-            exchange = Exchange(self._metrics, region, request, model, salt, send, arrived_s)
-            status = await while_connected(receive, exchange.run()) or _CLIENT_LEFT
-        except ApiError as error:
-            status = error.status
-            raise
-        except Exception:
-            status = 500
-            raise
         finally:
-            self._metrics.requests(model_label, status).inc()
+            if route.access == "tenant" and route.method == "POST":
+                self._metrics.requests(visit.model_name, visit.status).inc()
 
-    async def _describe(self, path: str, send: Send) -> None:
-        if path == "/health":
-            if not self.fleet.ready:
-                raise ApiError(503, "No model is ready.", retry_after_s=1)
-            await respond(send, 200, b'{"ready":true}')
-        elif path == "/metrics":
-            text = generate_latest(self._metrics.registry)
-            await respond(send, 200, text, content_type=CONTENT_TYPE_PLAIN_0_0_4.encode())
-        elif path == "/status":
-            await respond(send, 200, encode(fleet_status(self._settings.region, self.fleet)))
-        elif path == _MODELS:
-            entries = [self._model_entry(name) for name in self.fleet.models]
-            await respond(send, 200, encode({"object": "list", "data": entries}))
-        elif path.startswith(_MODELS + "/"):
-            await respond(send, 200, encode(self._model_entry(path.removeprefix(_MODELS + "/"))))
-        else:
-            raise _no_route("GET", path)
+    async def _health(self, visit: Visit) -> None:
+        if not self.fleet.ready:
+            raise ApiError(503, "No model is ready.", retry_after_s=1)
+        await visit.respond({"ready": True})
 
-    def _model_entry(self, name: str) -> dict[str, Any]:
-        pool, adapter = self.fleet.find(name)
-        parent = pool.name if adapter else None
-        return openai.model_entry(name, parent, pool.context_tokens, self._created)
+    async def _scrape(self, visit: Visit) -> None:
+        text = generate_latest(self._metrics.registry)
+        await respond(visit.send, 200, text, content_type=CONTENT_TYPE_PLAIN_0_0_4.encode())
 
-
-def _no_route(method: str, path: str) -> ApiError:
-    if path in _KINDS:
-        return ApiError(405, f"{path} takes POST, not {method}.")
-    return ApiError(404, f"There is no route {method} {path}.", code="unknown_url")
+    async def _status(self, visit: Visit) -> None:
+        await visit.respond(fleet_status(self._settings.region, self.fleet))

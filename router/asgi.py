@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import lru_cache
 from io import BytesIO
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from warmroute.router.errors import ApiError
 
@@ -17,11 +19,17 @@ _T = TypeVar("_T")
 JSON = b"application/json"
 
 
-async def read_body(scope: Scope, receive: Receive, max_bytes: int) -> bytes | None:
+@lru_cache(maxsize=4096)
+def header_value(name: str) -> bytes:
+    return quote(name, safe="/:@").encode()
+
+
+async def read_body(
+    headers: Mapping[bytes, bytes], receive: Receive, max_bytes: int
+) -> bytes | None:
     """The request's body, or None if the client left before it had sent it all."""
-    for name, value in scope["headers"]:
-        if name == b"content-length" and int(value) > max_bytes:
-            raise _too_large(max_bytes)
+    if int(headers.get(b"content-length", 0)) > max_bytes:
+        raise _too_large(max_bytes)
     # Not a list of parts, which a body sent byte by byte would make many times its size.
     body = BytesIO()
     while (message := await receive())["type"] == "http.request":

@@ -1,11 +1,12 @@
 """Drives the pure scheduler from asyncio: it supplies the clock, the futures and the timer."""
 
 import asyncio
+from collections.abc import Callable
 from math import inf
 from time import monotonic
 
 from warmroute.protos.heartbeat_pb2 import Heartbeat
-from warmroute.router.core.job import Job, Placement, QueueLimits, Refusal
+from warmroute.router.core.job import Errand, Job, Placement, QueueLimits, Recall, Refusal
 from warmroute.router.core.scheduler import Scheduler
 from warmroute.router.dialects import Usage
 
@@ -13,21 +14,50 @@ from warmroute.router.dialects import Usage
 _MIN_SLEEP_S = 0.001
 
 
+class Ticket:
+    """A job's standing with the scheduler."""
+
+    __slots__ = ("_waiter", "decision", "on_recall")
+
+    def __init__(self) -> None:
+        # None while the job is in the queue. A placement holds only while it is this very object.
+        self.decision: Placement | Refusal | None = None
+        self.on_recall: Callable[[], None] | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def decided(self) -> Placement | Refusal:
+        # A placement can be recalled before its waiter has had a turn.
+        while self.decision is None:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        return self.decision
+
+    def tell(self, decision: Placement | Recall | Refusal) -> None:
+        if isinstance(decision, Recall):
+            self.decision = None
+            if self.on_recall:
+                self.on_recall()
+        else:
+            self.decision = decision
+            if self._waiter and not self._waiter.done():
+                self._waiter.set_result(None)
+
+
 class Dispatcher:
     def __init__(self, limits: QueueLimits) -> None:
         self.scheduler = Scheduler(limits)
         self._loop = asyncio.get_running_loop()
-        self._waiting: dict[Job, asyncio.Future[Placement | Refusal]] = {}
+        self._tickets: dict[Job, Ticket] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at_s = inf
 
-    def submit(self, job: Job) -> asyncio.Future[Placement | Refusal]:
-        """The job's fate, often known at once. The caller must `finish` it, whatever happens."""
-        decision = self._waiting[job] = self._loop.create_future()
+    def submit(self, job: Job) -> Ticket:
+        """The caller must `finish` the job, whatever happens."""
+        ticket = self._tickets[job] = Ticket()
         now_s = monotonic()
         self.scheduler.submit(job, now_s)
         self._poll(now_s)
-        return decision
+        return ticket
 
     def first_token(self, job: Job) -> None:
         now_s = monotonic()
@@ -35,7 +65,7 @@ class Dispatcher:
         self._poll(now_s)
 
     def finish(self, job: Job, usage: Usage | None) -> None:
-        self._waiting.pop(job, None)
+        self._tickets.pop(job, None)
         now_s = monotonic()
         if usage is None:
             self.scheduler.finish(job, now_s)
@@ -61,10 +91,10 @@ class Dispatcher:
 
     def _poll(self, now_s: float) -> None:
         for decision in self.scheduler.poll(now_s):
-            future = self._waiting.pop(decision.job)
-            # A client that has just left cancelled its future, and its `finish` is on the way.
-            if not future.cancelled():
-                future.set_result(decision)
+            if isinstance(decision, Errand):
+                self.scheduler.finish(decision.job, now_s)
+            else:
+                self._tickets[decision.job].tell(decision)
         # A timer that turns out early only polls once more, which is cheaper than moving it.
         wake_at_s = self.scheduler.wake_at_s
         if wake_at_s is not None and wake_at_s < self._timer_at_s:

@@ -1,18 +1,27 @@
-"""The life of a request: read its prompt, wait for a worker, relay, and retry if that one fails."""
+"""A job's life: wait for a worker, relay its answer, and go again if it is recalled or fails."""
 
-from dataclasses import dataclass, replace
+from asyncio import CancelledError
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from time import monotonic
 
-from warmroute.protos import digest
 from warmroute.protos.heartbeat_pb2 import UNCERTAIN
-from warmroute.router.asgi import Header, Send
+from warmroute.router import marks
+from warmroute.router.asgi import header_value
+from warmroute.router.connections import Connection
 from warmroute.router.core.job import Job, Placement, Refusal
-from warmroute.router.dialects import Request, openai, openai_reply
+from warmroute.router.dialects import PATHS, Reply, Request, Usage
+from warmroute.router.dialects.engine_reply import EventStream, read_usage
+from warmroute.router.dialects.engine_request import engine_body
+from warmroute.router.dispatcher import Ticket
 from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Model
 from warmroute.router.metrics import Metrics
-from warmroute.router.prompt import PromptError
-from warmroute.router.relay import Relay, WorkerFailed, header_value
+from warmroute.router.outlet import Outlet
+from warmroute.router.relay import Relay, WorkerFailed
+from warmroute.router.tenant import Tenant
 
 # A request that itself brings engines down must not be offered to the whole fleet.
 MAX_ATTEMPTS = 3
@@ -22,93 +31,159 @@ MAX_ATTEMPTS = 3
 class Exchange:
     metrics: Metrics
     region: str
-    request: Request
+    tenant: Tenant
     model: Model
     salt: str | None
-    send: Send
+    request: Request
+    # The tokens that each of the request's markers covers.
+    marked_tokens: Sequence[int | None]
+    reply: Reply
+    outlet: Outlet
     arrived_s: float
 
-    async def run(self) -> int:
-        """Returns the status that the request ended with. Raises ApiError if nothing was sent."""
-        job = await self._read_prompt()
+    # The latest, and what became of each marker in it.
+    placement: Placement = field(init=False)
+    fates: Sequence[str] = ()
+    # As the client is told it. None until the engine has finished.
+    usage: Usage | None = None
+    _engine_usage: Usage | None = None
+    # Whether the client has been sent any output, after which there can be no second try.
+    _started: bool = False
+    # Against the tenant's limit, from the first placement on.
+    _reserved_tokens: int | None = None
+    # Reads of the engine's stream, each of which held at least one token.
+    _reads: int = 0
+
+    async def run(self, job: Job) -> bytes:
+        """Returns, once the engine is done, the bytes that end the reply. Raises ApiError."""
+        (pool, adapter), reply = self.model, self.reply
+        spent = None
+        try:
+            rest = await self._retrying(job)
+            spent = self.usage = usage = self._count(job)
+        except CancelledError:
+            # Otherwise a client could dodge its limit by leaving just before the end.
+            spent = Usage(self._reserved_tokens or 0, 0, self._reads)
+            raise
+        finally:
+            if self._reserved_tokens is not None:
+                self.tenant.settle(adapter or pool.name, self._reserved_tokens, spent)
+        if not self.request.streams:
+            return await reply.whole(rest, usage)
+        if reply.failure:
+            await self.outlet.send({"type": "http.response.body", "body": rest, "more_body": True})
+            raise reply.failure
+        return rest + await reply.end(usage)
+
+    def _count(self, job: Job) -> Usage:
+        model, placement = self.model.pool.name, self.placement
+        counted = self._engine_usage or Usage(job.prompt_tokens, None, self._reads)
+        usage = marks.as_reported(counted, placement)
+        if self._engine_usage:
+            predicted_tokens = placement.predicted_cached_tokens
+            self.metrics.count_usage(model, placement.worker, predicted_tokens, usage)
+        for fate in self.fates:
+            self.metrics.markers(model, fate).inc()
+        return usage
+
+    async def _retrying(self, job: Job) -> bytes:
         while True:
             try:
                 return await self._attempt(job)
             except WorkerFailed as failure:
                 job = replace(job, avoid=job.avoid | {failure.worker})
                 usable = {view.info.name for view in self.model.pool.usable()}
-                if len(job.avoid) == MAX_ATTEMPTS or usable <= job.avoid:
+                if self._started or len(job.avoid) == MAX_ATTEMPTS or usable <= job.avoid:
                     raise failure.error from None
 
-    async def _read_prompt(self) -> Job:
-        request, (pool, adapter) = self.request, self.model
-        if pool.reader is None:
-            raise ApiError(503, f"The model `{pool.name}` is still loading.", retry_after_s=1)
-        seed = digest.seed(pool.name, adapter, self.salt)
+    async def _attempt(self, job: Job) -> bytes:
+        pool, metrics = self.model.pool, self.metrics
+        queued_s = monotonic()
+        ticket = pool.dispatcher.submit(job)
         try:
-            prompt = await pool.reader.read(
-                request.kind, request.fields, seed, pool.block_sizes, pool.any_worker().url
-            )
-        except PromptError as error:
-            raise ApiError(400, str(error)) from None
-        if prompt.exact and prompt.token_count >= pool.context_tokens:
-            raise ApiError(
-                400,
-                f"This model's maximum context length is {pool.context_tokens} tokens, with the "
-                f"reply. The prompt alone has at least {prompt.token_count}.",
-                code="context_length_exceeded",
-            )
-        return Job(
-            prompt_tokens=prompt.token_count,
-            digests=prompt.digests,
-            home_key=prompt.home_key,
-            adapter=adapter,
-            streams=request.streams,
-            priority=request.priority,
-            body_bytes=request.body_bytes,
-        )
-
-    async def _attempt(self, job: Job) -> int:
-        pool, adapter = self.model
-        dispatcher, metrics = pool.dispatcher, self.metrics
-
-        def on_first_token() -> None:
-            dispatcher.first_token(job)
-            metrics.ttft(pool.name).observe(monotonic() - self.arrived_s)
-
-        usage = None
-        submitted_s = monotonic()
-        try:
-            decision = await dispatcher.submit(job)
-            if isinstance(decision, Refusal):
-                raise ApiError(
-                    decision.status, decision.reason, retry_after_s=decision.retry_after_s
-                )
-            metrics.queue_wait(pool.name).observe(monotonic() - submitted_s)
-            view = pool.workers[decision.worker]
-            relearn = view.knowledge == UNCERTAIN
-            body = openai.engine_body(self.request, adapter or pool.name, self.salt, relearn)
-            relay = Relay(self.request, self.send, self._headers(decision), on_first_token)
-            status, rest = await relay.run(pool, view.info, body)
-            if usage := relay.usage:
-                metrics.count_usage(
-                    pool.name, decision.worker, decision.predicted_cached_tokens, usage
-                )
-        except WorkerFailed as failure:
-            metrics.count_failure(pool.name, failure.worker)
-            if not failure.answered:
-                dispatcher.suspect(failure.worker)
-            if not relay.started:
-                raise
-            status, rest = failure.error.status, openai_reply.error_event(failure.error)
+            while True:
+                decision = ticket.decision or await ticket.decided()
+                if isinstance(decision, Refusal):
+                    wait_s = decision.retry_after_s
+                    raise ApiError(decision.status, decision.reason, retry_after_s=wait_s)
+                metrics.queue_wait(pool.name).observe(monotonic() - queued_s)
+                try:
+                    return await self._call(ticket, decision)
+                except WorkerFailed as failure:
+                    if ticket.decision is decision:
+                        metrics.count_failure(pool.name, failure.worker)
+                        if not failure.answered:
+                            pool.dispatcher.suspect(failure.worker)
+                        raise
+                metrics.count_recall(pool.name, decision.worker)
+                queued_s = monotonic()
         finally:
-            dispatcher.finish(job, usage)
-        await relay.finish(status, rest)
-        return status
+            # A whole reply that outran its recall says nothing of where the job now stands.
+            stands = self._engine_usage and ticket.decision is self.placement
+            pool.dispatcher.finish(job, self._engine_usage if stands else None)
 
-    def _headers(self, placement: Placement) -> list[Header]:
-        return [
+    async def _call(self, ticket: Ticket, placement: Placement) -> bytes:
+        request, (pool, adapter) = self.request, self.model
+        if self._reserved_tokens is None:
+            new_tokens = placement.job.prompt_tokens - placement.predicted_cached_tokens
+            self._reserved_tokens = self.tenant.reserve(new_tokens)
+        view = pool.workers[placement.worker]
+        self._announce(placement, view.info.block_size)
+        relearn = request.kind is not None and view.knowledge == UNCERTAIN
+        body = engine_body(request, adapter or pool.name, self.salt, relearn)
+        path = request.path or PATHS[request.kind or "chat"]
+        relay = Relay(pool, view.info)
+        ticket.on_recall = relay.abort
+        if request.streams:
+            return await relay.post(path, body, partial(self._stream, ticket, relay))
+        whole = await relay.post(path, body)
+        self._engine_usage = read_usage(whole)
+        return whole
+
+    def _announce(self, placement: Placement, block_size: int) -> None:
+        self.placement = placement
+        self.outlet.headers = headers = [
             (b"x-warmroute-worker", header_value(placement.worker)),
             (b"x-warmroute-region", header_value(self.region)),
             (b"x-warmroute-predicted-cached-tokens", b"%d" % placement.predicted_cached_tokens),
         ]
+        if markers := self.request.markers:
+            self.fates = marks.fates(markers, self.marked_tokens, placement, block_size)
+            headers.append((b"x-warmroute-markers", ", ".join(self.fates).encode()))
+
+    async def _stream(self, ticket: Ticket, relay: Relay, connection: Connection) -> bytes:
+        reported = partial(marks.as_reported, placement=self.placement)
+        stream, call = EventStream(self.reply.keeps_usage, reported), relay.call
+        read, feed, word, send = connection.read, stream.feed, self.reply.feed, self.outlet.send
+        while data := await read():
+            call.silent_ticks = 0
+            if not (events := feed(data)):
+                continue
+            self._reads += 1
+            if self._started:
+                events = word(events)
+            elif ticket.decision is self.placement:
+                events = self._first_token(stream.opening_usage) + word(events)
+                await self.outlet.open()
+            else:
+                # The scheduler has given this call's place away. The next call starts warm.
+                raise EOFError
+            if stream.complete:
+                break
+            if events:
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+        else:
+            raise EOFError
+        self._engine_usage = stream.usage
+        # Reading to the end keeps the connection for the next request.
+        with suppress(ConnectionError):
+            await connection.read_all()
+        return events
+
+    def _first_token(self, counted: Usage | None) -> bytes:
+        pool, placement = self.model.pool, self.placement
+        self._started = True
+        pool.dispatcher.first_token(placement.job)
+        self.metrics.ttft(pool.name).observe(monotonic() - self.arrived_s)
+        expected = Usage(placement.job.prompt_tokens, placement.predicted_cached_tokens, 0)
+        return self.reply.begin(marks.as_reported(counted or expected, placement))

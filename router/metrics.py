@@ -18,10 +18,12 @@ _WORKER_COUNTERS = {
     "prompt_tokens": "Prompt tokens, as the engine counted them.",
     "output_tokens": "Generated tokens.",
     "cached_tokens": "Prompt tokens that the engine took from its cache.",
+    "written_tokens": "Prompt tokens that were computed and leased.",
     "predicted_cached_tokens": "Prompt tokens that the router expected to be cached.",
     "predictions": "Requests for which the engine reported its cached tokens.",
     "exact_predictions": "Those whose cached tokens were exactly as predicted.",
     "worker_failures": "Attempts that a worker failed, whether or not a retry then succeeded.",
+    "recalls": "Calls that were aborted before their first token, to let shorter ones pass.",
 }
 _WORKER_GAUGES = {
     "usable": "1 if the worker takes requests.",
@@ -52,6 +54,9 @@ class Metrics:
         self.requests = cache(
             counter("requests", "Requests, by how they ended.", ("model", "status")).labels
         )
+        self.markers = cache(
+            counter("markers", "Cache markers, by what became of them.", ("model", "fate")).labels
+        )
         self.ttft = cache(
             histogram("ttft_seconds", "From arrival to a stream's first token.").labels
         )
@@ -65,11 +70,16 @@ class Metrics:
         counters = self._worker(model, worker)
         counters["prompt_tokens"].inc(usage.prompt_tokens)
         counters["output_tokens"].inc(usage.output_tokens)
+        if usage.written_tokens:
+            counters["written_tokens"].inc(sum(usage.written_tokens.values()))
         if usage.cached_tokens is not None:
             counters["cached_tokens"].inc(usage.cached_tokens)
             counters["predicted_cached_tokens"].inc(predicted_tokens)
             counters["predictions"].inc()
             counters["exact_predictions"].inc(usage.cached_tokens == predicted_tokens)
+
+    def count_recall(self, model: str, worker: str) -> None:
+        self._worker(model, worker)["recalls"].inc()
 
     def count_failure(self, model: str, worker: str) -> None:
         self._worker(model, worker)["worker_failures"].inc()

@@ -1,36 +1,88 @@
-"""API dialects. Each reads a request into one routing view and a reply into one usage record."""
+"""API dialects. Each turns a body into one `Request`, and words the engine's answer as a `Reply`.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+Engines are only ever spoken to in vLLM's chat and completion formats, so equal prompts have equal
+tokens whichever dialect they came in.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 
-Kind = Literal["chat", "completion"]
+from warmroute.router.errors import ApiError
+from warmroute.router.prompt.prompt import Kind, Marker
+
+__all__ = ["PATHS", "Kind", "Marker", "Reply", "Request", "Usage"]
+
+PATHS: dict[Kind, str] = {"chat": "/v1/chat/completions", "completion": "/v1/completions"}
 
 
 @dataclass(slots=True)
 class Request:
-    """What routing needs to know of a request. Only the dialect changes it."""
+    """What routing needs to know of a request, and what its engine will be sent."""
 
-    kind: Kind
+    # None for a call that generates nothing, whose prompt is not read.
+    kind: Kind | None
     # As the client spelled it, so not yet known to exist.
     model: str | None
-    # The body's top level, unparsed, without the fields that a client may not set.
+    # The top level of the engine's body, unparsed, without the fields that the router sets.
     fields: Mapping[str, msgspec.Raw]
-    streams: bool
-    # Whether the client asked for usage at the end of its stream.
-    wants_usage: bool
-    priority: int
-    client_salt: str | None
     body_bytes: int
+    streams: bool = False
+    priority: int = 0
+    client_salt: str | None = None
+    markers: Sequence[Marker] = ()
+    # What the client calls this conversation. Requests with one name have one home.
+    conversation: bytes | None = None
+    # The engine's route, where `kind` does not say.
+    path: str | None = None
 
 
 @dataclass(slots=True)
 class Usage:
-    """The engine's own count of a request's tokens."""
+    """A request's tokens."""
 
+    # All of them, cached or not.
     prompt_tokens: int
     # None where the engine does not report it.
     cached_tokens: int | None
     output_tokens: int
+    reasoning_tokens: int = 0
+    # By lifetime in seconds, the tokens that were not cached and are now leased.
+    written_tokens: Mapping[float, int] = field(default_factory=dict)
+    # Whether the router has corrected or added to the engine's own counts.
+    amended: bool = False
+
+
+class Reply:
+    """Words one request's answer. No method is called for an attempt that is then retried.
+
+    A stream gets `begin`, `feed`, and `end` or `error_event`. Any other reply gets `whole`. The
+    client has its last bytes only once `end` or `whole` has returned, so they may store things.
+    """
+
+    # An event that the client ignores, for long waits.
+    ping: bytes | None = None
+    stream_type = b"text/event-stream; charset=utf-8"
+    # Whether `feed` is given the engine's closing usage event.
+    keeps_usage = False
+    # Set by `feed` if the engine's stream held an error that has not been passed on.
+    failure: ApiError | None = None
+
+    def begin(self, expected: Usage) -> bytes:
+        """At the first token. `expected` is the engine's count of the prompt if the request asked
+        for `continuous_usage_stats`, and otherwise the router's prediction."""
+        return b""
+
+    def feed(self, events: bytes) -> bytes:
+        """Takes whole events of the engine's stream."""
+        return events
+
+    async def end(self, usage: Usage) -> bytes:
+        return b""
+
+    def error_event(self, error: ApiError) -> bytes:
+        raise NotImplementedError
+
+    async def whole(self, body: bytes, usage: Usage) -> bytes:
+        return body

@@ -1,17 +1,20 @@
 """OpenAI's chat and completions requests, errors and model lists, which vLLM speaks too."""
 
-from codecs import BOM_UTF8
-from typing import Annotated, Any, TypeVar
+import re
+from functools import partial
+from time import time
+from typing import Any, TypeVar
 
-import msgspec
 from msgspec import Raw
 from msgspec.json import Decoder, encode
 
 from warmroute.protos.relearn import RELEARN_FIELDS
-from warmroute.router.dialects import Kind, Request
+from warmroute.router.dialects import PATHS, Kind, Reply, Request, Usage
+from warmroute.router.dialects.engine_reply import read_usage, with_usage
+from warmroute.router.dialects.engine_request import Name, Priority, decode
 from warmroute.router.errors import ApiError
-
-PATHS: dict[Kind, str] = {"chat": "/v1/chat/completions", "completion": "/v1/completions"}
+from warmroute.router.fleet import Fleet
+from warmroute.router.routes import Route, Visit
 
 # These steer an engine's scheduler, cache events or transfers, so they are the router's to set.
 ENGINE_CONTROLS = frozenset(
@@ -19,62 +22,54 @@ ENGINE_CONTROLS = frozenset(
 )
 
 _T = TypeVar("_T")
-_Priority = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
-_Name = Annotated[str, msgspec.Meta(max_length=1024)]
-
 _TOP_LEVEL = Decoder(dict[str, Raw])
 _OPTIONS: Decoder[dict[str, Raw] | None] = Decoder(dict[str, Raw] | None)
-_NAME: Decoder[str | None] = Decoder(_Name | None)
+_NAME: Decoder[str | None] = Decoder(Name | None)
 _FLAG: Decoder[bool | None] = Decoder(bool | None)
-_PRIORITY: Decoder[int | None] = Decoder(_Priority | None)
+_PRIORITY: Decoder[int | None] = Decoder(Priority | None)
 _TRUE = Raw(b"true")
+_STARTED = int(time())
 
 
-def read_request(kind: Kind, body: bytes) -> Request:
+class Relayed(Reply):
+    """The engine's own bytes, unless the cache counts in them have to change."""
+
+    def __init__(self, keeps_usage: bool) -> None:
+        self.keeps_usage = keeps_usage
+
+    def error_event(self, error: ApiError) -> bytes:
+        return b"data: %s\n\n" % error_body(error)
+
+    async def whole(self, body: bytes, usage: Usage) -> bytes:
+        return with_usage(body, usage) if usage.amended and read_usage(body) else body
+
+
+def read_request(kind: Kind, body: bytes) -> tuple[Request, Relayed]:
     """Parse the top level only. The engine gets it re-encoded, so it reads the same keys as we
     do, however the client repeated or escaped them."""
-    try:
-        fields = _TOP_LEVEL.decode(body.removeprefix(BOM_UTF8))
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"The request body is not a valid JSON object: {error}") from None
-    except RecursionError:
-        raise ApiError(400, "The request body is nested too deeply.") from None
+    fields = decode(_TOP_LEVEL, body)
     options = _field(fields, "stream_options", _OPTIONS) or {}
+    wants_usage = bool(_field(options, "include_usage", _FLAG))
     request = Request(
         kind=kind,
         model=_field(fields, "model", _NAME) or None,
         fields=fields,
+        body_bytes=len(body),
         streams=bool(_field(fields, "stream", _FLAG)),
-        wants_usage=bool(_field(options, "include_usage", _FLAG)),
         priority=_field(fields, "priority", _PRIORITY) or 0,
         client_salt=_field(fields, "cache_salt", _NAME) or None,
-        body_bytes=len(body),
     )
     for name in ENGINE_CONTROLS:
         fields.pop(name, None)
-    if request.streams and not request.wants_usage:
+    if request.streams and not wants_usage:
         # vLLM ignores this option until usage is asked for, which the router is about to do.
         options.pop("continuous_usage_stats", None)
         fields["stream_options"] = Raw(encode(options | {"include_usage": _TRUE}))
-    return request
+    return request, Relayed(wants_usage)
 
 
 def _field(fields: dict[str, Raw], name: str, decoder: Decoder[_T | None]) -> _T | None:
-    if name not in fields:
-        return None
-    try:
-        return decoder.decode(fields[name])
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"Invalid `{name}`: {error}", field=name) from None
-
-
-def engine_body(request: Request, model: str, salt: str | None, relearn: bool) -> bytes:
-    fields: dict[str, Any] = {**request.fields, "model": model}
-    if salt is not None:
-        fields["cache_salt"] = salt
-    if relearn:
-        fields |= RELEARN_FIELDS
-    return encode(fields)
+    return decode(decoder, fields[name], name) if name in fields else None
 
 
 def error_body(error: ApiError) -> bytes:
@@ -86,7 +81,29 @@ def error_body(error: ApiError) -> bytes:
     return encode({"error": details})
 
 
-def model_entry(name: str, parent: str | None, context_tokens: int, created: int) -> dict[str, Any]:
-    """An entry of `/v1/models`, with the two fields that vLLM adds and clients look for."""
-    entry = {"id": name, "object": "model", "created": created, "owned_by": "warmroute"}
-    return entry | {"parent": parent, "max_model_len": context_tokens}
+async def _generate(kind: Kind, visit: Visit) -> None:
+    await visit.generate(*read_request(kind, visit.body))
+
+
+async def _list_models(visit: Visit) -> None:
+    fleet = visit.gateway.fleet
+    entries = [_model_entry(fleet, name) for name in fleet.models]
+    await visit.respond({"object": "list", "data": entries})
+
+
+async def _get_model(visit: Visit) -> None:
+    await visit.respond(_model_entry(visit.gateway.fleet, visit.parameters["model"]))
+
+
+def _model_entry(fleet: Fleet, name: str) -> dict[str, Any]:
+    """With the two fields that vLLM adds and clients look for."""
+    pool, adapter = fleet.find(name)
+    entry = {"id": name, "object": "model", "created": _STARTED, "owned_by": "warmroute"}
+    return entry | {"parent": pool.name if adapter else None, "max_model_len": pool.context_tokens}
+
+
+ROUTES = [
+    *(Route("POST", path, partial(_generate, kind), error_body) for kind, path in PATHS.items()),
+    Route("GET", "/v1/models", _list_models, error_body),
+    Route("GET", re.compile("/v1/models/(?P<model>.+)"), _get_model, error_body),
+]

@@ -10,6 +10,22 @@ Kind = Literal["chat", "completion"]
 # A request body's top level, with each value still in JSON.
 Fields = Mapping[str, msgspec.Raw]
 
+# In place of a message's index, for a marker on a tool.
+TOOLS = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    """A client's wish that a chat be kept cached up to some place in it."""
+
+    lifetime_s: float
+    # An index into `messages`, or TOOLS.
+    message: int
+    # The last content part, or tool, that is covered. None covers them all.
+    part: int | None = None
+    # For a named lease.
+    name: str | None = None
+
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
@@ -20,6 +36,8 @@ class Prompt:
     home_key: int
     # `token_count` is known to be the engine's, so a prompt may be refused as too long on it.
     exact: bool
+    # How many tokens each marker covers, or None where that cannot be known.
+    marked_tokens: Sequence[int | None] = ()
 
 
 class PromptError(ValueError):

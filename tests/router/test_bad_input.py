@@ -76,7 +76,8 @@ async def test_an_engines_own_refusal_is_passed_on_and_not_retried(fleet, worker
 async def test_no_other_route_is_relayed(fleet, worker):
     for path in ("/reset_prefix_cache", CHAT + "/render", "/v1/models/..%2F..%2Fkv_event_sources"):
         for method in ("GET", "POST"):
-            assert (await refusal(fleet, path, "{}", method))[0] == 404
+            assert (await refusal(fleet, path, "{}", method))[0] in (404, 405)
+    assert not worker.tap.requests
     assert (await refusal(fleet, CHAT, None, "GET"))[0] == 405
 
 

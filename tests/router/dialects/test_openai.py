@@ -5,12 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warmroute.protos.relearn import RELEARN_FIELDS
-from warmroute.router.dialects.openai import engine_body, read_request
+from warmroute.router.dialects.engine_request import engine_body
+from warmroute.router.dialects.openai import read_request
 from warmroute.router.errors import ApiError
 
 
 def relayed(body, salt=None, relearn=False):
-    return engine_body(read_request("chat", body), "m", salt, relearn)
+    return engine_body(read_request("chat", body)[0], "m", salt, relearn)
 
 
 def test_values_reach_the_engine_byte_for_byte():
@@ -34,7 +35,7 @@ def test_engine_controls_are_dropped_however_they_are_spelled(fields):
 
 def test_the_engine_sees_only_the_copy_of_a_key_that_the_router_read():
     body = b'{"stream": true, "stream": false}'
-    assert not read_request("chat", body).streams
+    assert not read_request("chat", body)[0].streams
     assert relayed(body) == b'{"stream":false,"model":"m"}'
 
 
@@ -76,7 +77,7 @@ def test_a_bad_field_is_named(field, value):
 
 
 def test_a_body_saved_with_a_bom_and_crlf_is_read():
-    assert read_request("chat", b'\xef\xbb\xbf{\r\n"model": "m"\r\n}\r\n\r\n').model == "m"
+    assert read_request("chat", b'\xef\xbb\xbf{\r\n"model": "m"\r\n}\r\n\r\n')[0].model == "m"
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)

@@ -6,8 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warmroute.router.dialects import Usage
-from warmroute.router.dialects.openai_reply import EventStream, read_error, read_usage
+from warmroute.router.dialects.engine_reply import EventStream, read_error, read_usage
 from warmroute.router.errors import ApiError
+
+
+def event_stream(keeps_usage):
+    return EventStream(keeps_usage, lambda usage: usage)
 
 
 def event(payload):
@@ -39,7 +43,7 @@ def feed(request):
 
 @pytest.mark.parametrize("asked", [True, False])
 def test_usage_is_always_read_and_passed_on_only_if_asked_for(feed, asked):
-    stream = EventStream(keeps_usage=asked)
+    stream = event_stream(keeps_usage=asked)
     sent = feed(stream, text("a") + COMMENT + text("b") + USAGE + DONE)
     assert sent == text("a") + COMMENT + text("b") + (USAGE if asked else b"") + DONE
     assert stream.usage == Usage(prompt_tokens=40, cached_tokens=32, output_tokens=2)
@@ -47,26 +51,26 @@ def test_usage_is_always_read_and_passed_on_only_if_asked_for(feed, asked):
 
 
 def test_comments_before_the_first_token_are_not_a_first_token(feed):
-    stream = EventStream(keeps_usage=False)
+    stream = event_stream(keeps_usage=False)
     assert feed(stream, COMMENT * 2) == b""
     assert feed(stream, COMMENT + text("a")) == text("a")
 
 
 def test_half_an_event_is_held_back(feed):
-    stream = EventStream(keeps_usage=False)
+    stream = event_stream(keeps_usage=False)
     assert feed(stream, text("a") + text("b")[:-1]) == text("a")
     assert not stream.complete
 
 
 def test_a_chunk_with_both_text_and_usage_is_kept(feed):
     data = text("a", usage=COUNTS)
-    assert feed(EventStream(keeps_usage=False), data) == data
+    assert feed(event_stream(keeps_usage=False), data) == data
 
 
 def test_generated_text_cannot_pose_as_usage_an_error_or_the_end(feed):
     logprobs = event({"choices": [{"top_logprobs": [{"prompt_tokens": -1, "error": -2}]}]})
     data = logprobs + text(USAGE.decode()) + text("prompt_tokens") + text(DONE.decode())
-    stream = EventStream(keeps_usage=False)
+    stream = event_stream(keeps_usage=False)
     assert feed(stream, data) == data
     assert stream.usage is None
     assert not stream.complete
@@ -75,13 +79,13 @@ def test_generated_text_cannot_pose_as_usage_an_error_or_the_end(feed):
 @pytest.mark.parametrize(("code", "status"), [(400, 400), (503, 503), (200, 500), ("odd", 500)])
 def test_an_error_before_the_first_token_becomes_a_status(feed, code, status):
     with pytest.raises(ApiError, match="no good") as raised:
-        feed(EventStream(False), COMMENT + event({"error": {"message": "no good", "code": code}}))
+        feed(event_stream(False), COMMENT + event({"error": {"message": "no good", "code": code}}))
     assert raised.value.status == status
 
 
 def test_a_later_error_is_passed_on(feed):
     data = text("a") + event({"error": {"message": "no good", "code": 500}}) + DONE
-    assert feed(EventStream(keeps_usage=False), data) == data
+    assert feed(event_stream(keeps_usage=False), data) == data
 
 
 @settings(derandomize=True, deadline=None)
@@ -89,7 +93,7 @@ def test_a_later_error_is_passed_on(feed):
 def test_where_the_stream_is_cut_makes_no_difference(contents, cuts):
     tokens = b"".join(map(text, contents))
     data = COMMENT + tokens + USAGE + DONE
-    stream = EventStream(keeps_usage=False)
+    stream = event_stream(keeps_usage=False)
     sent = [stream.feed(data[a:b]) for a, b in pairwise([0, *sorted(cuts), None])]
     assert b"".join(sent) == tokens + DONE
     assert all(part.endswith(b"\n\n") for part in sent if part)

@@ -1,9 +1,11 @@
 """Reads usage and errors out of an engine's replies, and leaves the other bytes unparsed."""
 
+from collections.abc import Callable
+from typing import Any
+
 import msgspec
 
 from warmroute.router.dialects import Usage
-from warmroute.router.dialects.openai import error_body
 from warmroute.router.errors import ApiError
 
 _EVENT_END = b"\n\n"
@@ -15,26 +17,36 @@ _USAGE_KEY = b'"prompt_tokens"'
 
 class _Details(msgspec.Struct):
     cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
 
 
-class _Error(msgspec.Struct):
+class EngineError(msgspec.Struct):
     message: str
     code: int | str | None = None
+    param: str | None = None
+
+    def as_api_error(self, status: int | None = None) -> ApiError:
+        code = self.code
+        status = status or (code if isinstance(code, int) and 400 <= code < 600 else 500)
+        return ApiError(status, self.message, field=self.param)
 
 
 class _Reply(msgspec.Struct):
     choices: tuple[msgspec.Raw, ...] = ()
     usage: _Usage | None = None
-    error: _Error | None = None
+    error: EngineError | None = None
 
 
 _REPLY = msgspec.json.Decoder(_Reply)
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_NO_DETAILS = _Details()
 
 
 def _parse(data: bytes) -> _Reply:
@@ -45,8 +57,12 @@ def _parse(data: bytes) -> _Reply:
 
 
 def _usage(usage: _Usage) -> Usage:
-    cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens
-    return Usage(usage.prompt_tokens, cached_tokens, usage.completion_tokens or 0)
+    return Usage(
+        usage.prompt_tokens,
+        (usage.prompt_tokens_details or _NO_DETAILS).cached_tokens,
+        usage.completion_tokens or 0,
+        (usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
+    )
 
 
 def read_usage(body: bytes) -> Usage | None:
@@ -55,12 +71,19 @@ def read_usage(body: bytes) -> Usage | None:
 
 
 def read_error(status: int, body: bytes) -> ApiError:
-    error = _parse(body).error
-    return ApiError(status, error.message if error else f"The engine answered {status}.")
+    error = _parse(body).error or EngineError(f"The engine answered {status}.")
+    return error.as_api_error(status if status >= 400 else 502)
 
 
-def error_event(error: ApiError) -> bytes:
-    return b"data: " + error_body(error) + _EVENT_END
+def with_usage(body: bytes, usage: Usage) -> bytes:
+    """An engine's reply or chunk that has usage, with the cache counts of `usage` in it."""
+    fields: dict[str, Any] = _FIELDS.decode(body)
+    fields["usage"] = counts = msgspec.json.decode(fields["usage"])
+    counts["prompt_tokens_details"] = (counts.get("prompt_tokens_details") or {}) | {
+        "cached_tokens": usage.cached_tokens,
+        "cache_write_tokens": sum(usage.written_tokens.values()),
+    }
+    return msgspec.json.encode(fields)
 
 
 class EventStream:
@@ -70,15 +93,29 @@ class EventStream:
     - Nothing comes out before the first data event, which vLLM sends with the first token. The
       comments that precede it would commit the reply while it can still be retried.
     - If that first event is an error, it is raised, to become the reply's status.
-    - The usage event is read, and passed on only if the client asked for it.
+    - The usage event is read, and passed on only if the client asked for it, as `reported`.
     """
 
-    __slots__ = ("_keeps_usage", "_partial", "_started", "complete", "usage")
+    __slots__ = (
+        "_keeps_usage",
+        "_partial",
+        "_reported",
+        "_sign",
+        "_started",
+        "complete",
+        "opening_usage",
+        "usage",
+    )
 
-    def __init__(self, keeps_usage: bool) -> None:
+    def __init__(self, keeps_usage: bool, reported: Callable[[Usage], Usage]) -> None:
+        # The engine's own counts.
         self.usage: Usage | None = None
+        self.opening_usage: Usage | None = None
         self.complete = False
         self._keeps_usage = keeps_usage
+        self._reported = reported
+        # Usage that rides on every chunk is worth reading only if it goes on to the client.
+        self._sign = _USAGE_KEY if keeps_usage else b"[]"
         self._started = False
         self._partial = bytearray()
 
@@ -87,7 +124,7 @@ class EventStream:
             data = self._whole_events(data)
         if not self._started:
             data = self._from_first_token(data)
-        if _USAGE_KEY in data:
+        if self._sign in data:
             data = self._take_usage(data)
         if data.endswith(_DONE):
             self.complete = True
@@ -110,9 +147,9 @@ class EventStream:
             self._started = True
             first = data[len(_DATA) : data.index(_EVENT_END)]
             if b'"error"' in first and (error := _parse(first).error):
-                code = error.code
-                status = code if isinstance(code, int) and 400 <= code < 600 else 500
-                raise ApiError(status, error.message)
+                raise error.as_api_error()
+            if _USAGE_KEY in first:
+                self.opening_usage = read_usage(first)
         return data
 
     def _take_usage(self, data: bytes) -> bytes:
@@ -122,5 +159,7 @@ class EventStream:
                 self.usage = _usage(reply.usage)
                 if not (reply.choices or self._keeps_usage):
                     continue
+                if (usage := self._reported(self.usage)) is not self.usage:
+                    event = b"data: " + with_usage(event.removeprefix(_DATA), usage)
             events.append(event)
         return _EVENT_END.join(events)

@@ -1,0 +1,112 @@
+"""Serves a dialect's `Request` for a tenant, with or without a client to answer."""
+
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from warmroute.protos import digest
+from warmroute.router.core.job import Job
+from warmroute.router.dialects import Reply, Request
+from warmroute.router.dialects.engine_request import for_one_token
+from warmroute.router.errors import ApiError
+from warmroute.router.exchange import Exchange
+from warmroute.router.fleet import Fleet, Model
+from warmroute.router.marks import as_marks
+from warmroute.router.metrics import Metrics
+from warmroute.router.outlet import Outlet
+from warmroute.router.prompt import Prompt, PromptError, PromptReader
+from warmroute.router.tenant import Tenant
+
+
+@dataclass(slots=True)
+class Gateway:
+    fleet: Fleet
+    metrics: Metrics
+    region: str
+    min_lease_tokens: int
+
+    async def serve(
+        self, tenant: Tenant, request: Request, reply: Reply, outlet: Outlet, arrived_s: float
+    ) -> Exchange:
+        """Sends the whole reply. Raises ApiError, which is the caller's to send."""
+        model = self.fleet.find(request.model)
+        salt = tenant.salt(request.client_salt)
+        prompt = await self._read(model, salt, request)
+        job = self._job(tenant, model, request, prompt)
+        exchange = Exchange(
+            self.metrics,
+            self.region,
+            tenant,
+            model,
+            salt,
+            request,
+            prompt.marked_tokens,
+            reply,
+            outlet,
+            arrived_s,
+        )
+        try:
+            if request.streams and reply.ping:
+                outlet.start_pings(reply.ping)
+            rest = await exchange.run(job)
+        finally:
+            outlet.stop_pings()
+        await outlet.finish(rest)
+        return exchange
+
+    async def prewarm(self, tenant: Tenant, request: Request) -> Exchange:
+        """Has a worker compute the prompt. The result holds the usage and the placement."""
+
+        async def discard(message: dict[str, Any]) -> None:
+            pass
+
+        outlet = Outlet(discard, Reply.stream_type)
+        return await self.serve(tenant, for_one_token(request), Reply(), outlet, monotonic())
+
+    async def count(self, tenant: Tenant, request: Request) -> int:
+        """The prompt's tokens. With media, or far past the context, it is an estimate."""
+        model = self.fleet.find(request.model)
+        salt = tenant.salt(request.client_salt)
+        return (await self._read(model, salt, replace(request, markers=()))).token_count
+
+    def reader(self, model: Model) -> PromptReader:
+        if model.pool.reader is None:
+            raise ApiError(503, f"The model `{model.pool.name}` is still loading.", retry_after_s=1)
+        return model.pool.reader
+
+    async def _read(self, model: Model, salt: str | None, request: Request) -> Prompt:
+        pool, adapter = model
+        seed = digest.seed(pool.name, adapter, salt)
+        assert request.kind
+        try:
+            prompt = await self.reader(model).read(
+                request.kind, request.fields, seed, pool.block_sizes, pool.any_worker().url
+            )
+        except PromptError as error:
+            raise ApiError(400, str(error)) from None
+        prompt = replace(prompt, marked_tokens=[None] * len(request.markers))
+        if request.conversation:
+            return replace(prompt, home_key=xxh3_64_intdigest(request.conversation, seed))
+        return prompt
+
+    def _job(self, tenant: Tenant, model: Model, request: Request, prompt: Prompt) -> Job:
+        if prompt.exact and prompt.token_count >= model.pool.context_tokens:
+            raise ApiError(
+                400,
+                f"This model's maximum context length is {model.pool.context_tokens} tokens, with "
+                f"the reply. The prompt alone has at least {prompt.token_count}.",
+                code="context_length_exceeded",
+            )
+        return Job(
+            prompt_tokens=prompt.token_count,
+            digests=prompt.digests,
+            home_key=prompt.home_key,
+            adapter=model.adapter,
+            streams=request.streams,
+            priority=request.priority,
+            body_bytes=request.body_bytes,
+            share=tenant.share,
+            marks=as_marks(request.markers, prompt.marked_tokens, self.min_lease_tokens),
+        )

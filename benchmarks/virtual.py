@@ -18,7 +18,7 @@ from warmroute.benchmarks.results import Outcome
 from warmroute.benchmarks.virtual_worker import VirtualWorker
 from warmroute.benchmarks.workload import Request, Workload
 from warmroute.protos.heartbeat_pb2 import Heartbeat
-from warmroute.router.core.job import Job, Placement
+from warmroute.router.core.job import Job, Placement, Recall
 from warmroute.workers.engine.batcher import Sequence
 from warmroute.workers.engine.profile import Profile
 
@@ -59,6 +59,8 @@ class _Call:
     worker: VirtualWorker | None = None
     sequence: Sequence | None = None
     first_token_s: float | None = None
+    # What the engine had when it first took the request. A recalled one finds its own work too.
+    cached_tokens: int | None = None
 
 
 class VirtualFleet:
@@ -118,6 +120,9 @@ class VirtualFleet:
             if isinstance(decision, Placement):
                 worker = call.worker = self._workers[decision.worker]
                 self._clock.call_at(now_s + self._dispatch_s, self._start, call, worker)
+            elif isinstance(decision, Recall):
+                self._clock.call_at(now_s + self._dispatch_s, self._abort, call, call.worker)
+                call.worker = None
             else:
                 self._end(call, None)
         wake_at_s = self._policy.wake_at_s
@@ -148,8 +153,18 @@ class VirtualFleet:
         self._calls[call.sequence] = call
         worker.add(call.sequence)
 
+    def _abort(self, call: _Call, worker: VirtualWorker | None) -> None:
+        if worker and call.sequence:
+            if call.cached_tokens is None:
+                call.cached_tokens = call.sequence.cached_tokens
+            worker.remove(call.sequence)
+            self._calls.pop(call.sequence, None)
+            call.sequence = None
+
     def _output(self, sequence: Sequence) -> None:
         call, now_s = self._calls[sequence], self._clock.now_s
+        if call.worker is None:
+            return
         if call.first_token_s is None:
             call.first_token_s = now_s
             self._policy.first_token(call.job, now_s)
@@ -160,7 +175,9 @@ class VirtualFleet:
                 request=self._requests[call.index],
                 arrival_s=call.arrival_s,
                 worker=call.worker.name if call.worker else None,
-                cached_tokens=sequence.cached_tokens or 0,
+                cached_tokens=min(
+                    n for n in (sequence.cached_tokens, call.cached_tokens) if n is not None
+                ),
                 ttft_s=call.first_token_s - call.arrival_s,
                 tpot_s=(now_s - call.first_token_s) / gaps if gaps else None,
                 failed=False,

@@ -1,6 +1,6 @@
 """The routing policies that the load test can run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from random import Random
@@ -8,7 +8,7 @@ from typing import Protocol
 
 from warmroute.benchmarks.policies import peers
 from warmroute.protos.heartbeat_pb2 import Heartbeat
-from warmroute.router.core.job import Job, Placement, Refusal
+from warmroute.router.core.job import Decision, Job
 from warmroute.router.core.scheduler import Scheduler
 
 
@@ -19,7 +19,7 @@ class Policy(Protocol):
 
     def observe(self, name: str, heartbeat: Heartbeat, now_s: float) -> None: ...
     def submit(self, job: Job, now_s: float) -> None: ...
-    def poll(self, now_s: float) -> list[Placement | Refusal]: ...
+    def poll(self, now_s: float) -> Sequence[Decision]: ...
     def first_token(self, job: Job, now_s: float) -> None: ...
     def finish(
         self,

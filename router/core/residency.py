@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from warmroute.protos.heartbeat_pb2 import GPU, Heartbeat
+from warmroute.protos.heartbeat_pb2 import CPU, DISK, GPU, Heartbeat
 
 
 class StreamGap(Exception):
@@ -33,17 +33,19 @@ def reusable_tokens(blocks: int, block_size: int, prompt_tokens: int) -> int:
 
 class Residency:
     def __init__(self) -> None:
-        self.blocks: set[int] = set()
+        self.tiers: dict[int, set[int]] = {GPU: set(), CPU: set(), DISK: set()}
+        self.blocks = self.tiers[GPU]
         self._expected: tuple[int, int] | None = None
 
     def apply(self, heartbeat: Heartbeat) -> None:
         if heartbeat.snapshot:
-            self.blocks.clear()
+            for tier in self.tiers.values():
+                tier.clear()
         elif (heartbeat.epoch, heartbeat.sequence) != self._expected:
             self._expected = None
             raise StreamGap(f"heartbeat {heartbeat.sequence} does not follow the last one")
         self._expected = (heartbeat.epoch, heartbeat.sequence + 1)
         for change in heartbeat.changes:
-            if change.tier == GPU:
-                self.blocks.difference_update(change.removed)
-                self.blocks.update(change.stored)
+            tier = self.tiers[change.tier]
+            tier.difference_update(change.removed)
+            tier.update(change.stored)

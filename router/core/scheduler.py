@@ -1,42 +1,109 @@
-"""Places jobs on the worker with the longest cached prefix, less its load."""
+"""Places the jobs of one model on its workers.
 
-from bisect import bisect_left
+Tell it what happens, then call `poll` and act on the decisions; poll again at `wake_at_s`. Every
+job that it has been given or has made must be finished, unless it was refused.
+"""
 
-from warmroute.protos.heartbeat_pb2 import Heartbeat
-from warmroute.router.core.job import Job, Placement, QueueLimits, Refusal
+from collections import OrderedDict
+from math import inf
+
+from warmroute.protos.heartbeat_pb2 import BLIND, Heartbeat
+from warmroute.router.core.cost import Costs, Weights
+from warmroute.router.core.job import Decision, Job, Placement, QueueLimits, Recall, Refusal, Upkeep
+from warmroute.router.core.planner import Round
+from warmroute.router.core.queue import Queue
+from warmroute.router.core.rates import Rates
+from warmroute.router.core.residency import StreamGap
+from warmroute.router.core.reuse import Reuse
+from warmroute.router.core.ring import Ring
+from warmroute.router.core.spans import Span
+from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
+
+# A round looks at this many jobs, and at least one for each worker, so a long queue costs no more.
+_LOOK_AHEAD = 16
+# The busy workers that a job may wait for.
+_HOLDERS = 3
+# Long enough for a dead engine's agent to say so.
+_SUSPECT_S = 2.0
+_DEFAULT_LIMITS, _DEFAULT_UPKEEP, _DEFAULT_WEIGHTS = QueueLimits(), Upkeep(), Weights()
 
 
 class Scheduler:
-    def __init__(self, limits: QueueLimits = QueueLimits()) -> None:  # noqa: B008
+    def __init__(
+        self,
+        limits: QueueLimits = _DEFAULT_LIMITS,
+        upkeep: Upkeep = _DEFAULT_UPKEEP,
+        weights: Weights = _DEFAULT_WEIGHTS,
+    ) -> None:
         self.workers: dict[str, WorkerView] = {}
         self.wake_at_s: float | None = None
-        self._queue: list[Job] = []
-        self._placed: dict[Job, WorkerView] = {}
+        self.rates = Rates()
+        self._limits = limits
+        self._weights = weights
+        self._reuse = Reuse()
+        self._costs = Costs(weights, self.rates, self._reuse)
+        self._queue = Queue()
+        self._tickets: dict[Job, Ticket] = {}
+        # Those that have never been placed, in order of arrival.
+        self._unplaced: OrderedDict[Ticket, None] = OrderedDict()
+        # The workers that take new jobs.
+        self._views: list[WorkerView] = []
+        self._ring = Ring([])
+        self._decisions: list[Decision] = []
+        self._changed = False
 
     @property
     def queued(self) -> int:
         return len(self._queue)
 
     def observe(self, name: str, heartbeat: Heartbeat, now_s: float) -> None:
-        self.workers.setdefault(name, WorkerView()).observe(heartbeat)
+        """Raises StreamGap, after which the worker is lost until its next snapshot."""
+        view = self.workers.get(name)
+        if view is None:
+            view = self.workers[name] = WorkerView(self.rates)
+        try:
+            self._changed |= view.observe(heartbeat, now_s)
+        except StreamGap:
+            self.lose(name, now_s)
+            raise
+        if view.usable != heartbeat.serving or heartbeat.HasField("worker"):
+            view.usable = heartbeat.serving
+            self._regroup(now_s)
 
-    def lose(self, name: str) -> None:
-        if name in self.workers:
-            self.workers[name].usable = False
+    def lose(self, name: str, now_s: float) -> None:
+        """Its jobs stay counted until they are finished."""
+        if view := self.workers.get(name):
+            view.usable = False
+            self._regroup(now_s)
 
     def suspect(self, name: str, now_s: float) -> None:
-        pass
+        """A call to this worker has failed, though its heartbeats may not show it yet."""
+        self.workers[name].suspect_until_s = now_s + _SUSPECT_S
 
     def submit(self, job: Job, now_s: float) -> None:
-        self._queue.append(job)
+        ticket = self._tickets[job] = Ticket(job, now_s)
+        self._unplaced[ticket] = None
+        if not job.avoid and job.digests:
+            self._reuse.arrive(job.digests[min(job.digests)], now_s)
+        if self._enqueue(ticket, now_s):
+            self.rates.request_work.add(ticket.work + 1)
+            self._shed()
 
-    def poll(self, now_s: float) -> list[Placement | Refusal]:
-        jobs, self._queue = self._queue, []
-        return [self._place(job) for job in jobs]
+    def poll(self, now_s: float) -> list[Decision]:
+        if self._changed or (self.wake_at_s is not None and self.wake_at_s <= now_s):
+            self._changed = False
+            wake_at_s = min(self._expire(now_s), self._plan(now_s))
+            self.wake_at_s = wake_at_s if wake_at_s < inf else None
+        decisions, self._decisions = self._decisions, []
+        return decisions
 
     def first_token(self, job: Job, now_s: float) -> None:
-        pass
+        ticket = self._tickets.get(job)
+        if ticket and ticket.view:
+            ticket.prefilled_s = now_s
+            ticket.view.end_prefill(ticket, now_s)
+            self._changed = True
 
     def finish(
         self,
@@ -45,23 +112,168 @@ class Scheduler:
         cached_tokens: int | None = None,
         output_tokens: int | None = None,
     ) -> None:
-        if view := self._placed.pop(job, None):
-            view.in_flight -= 1
-        elif job in self._queue:
-            self._queue.remove(job)
+        """The counts are the engine's own, if the job ran to its end. A second call does nothing."""
+        ticket = self._tickets.pop(job, None)
+        if ticket is None:
+            return
+        self._changed = True
+        view = ticket.view
+        if view is None:
+            self._unplaced.pop(ticket, None)
+            self._queue.remove(ticket)
+            return
+        if output_tokens is not None:
+            self._learn(ticket, view, cached_tokens, output_tokens, now_s)
+        kept = Span(ticket.digests, 0, ticket.stored_blocks, now_s, job=job)
+        if output_tokens is not None or ticket.prefilled_s is not None:
+            kept.end = len(ticket.digests)
+            blocks = (job.prompt_tokens + (output_tokens or 0)) // view.block_size
+            kept.output_blocks = max(blocks - kept.end, 0)
+        if job.digests:
+            kept.use = self._reuse.release(job.digests[min(job.digests)], now_s)
+        view.end(ticket, kept, now_s)
 
-    def _place(self, job: Job) -> Placement | Refusal:
-        options = []
-        for name, view in self.workers.items():
-            serves = job.adapter is None or job.adapter in view.info.adapters
-            if view.usable and serves and name not in job.avoid:
-                size, held = view.info.block_size, view.resident
-                blocks = bisect_left(job.digests.get(size, ()), True, key=lambda d: d not in held)
-                cached = min(blocks, (job.prompt_tokens - 1) // size) * size
-                options.append(((job.prompt_tokens - cached) * (view.in_flight + 1), name, cached))
-        if not options:
-            return Refusal(job, 503, "No worker can serve this request.", 1.0)
-        _, name, cached = min(options)
-        self._placed[job] = self.workers[name]
-        self.workers[name].in_flight += 1
-        return Placement(job, name, cached)
+    def _learn(
+        self,
+        ticket: Ticket,
+        view: WorkerView,
+        cached_tokens: int | None,
+        output_tokens: int,
+        now_s: float,
+    ) -> None:
+        rates, prefilled_s = self.rates, ticket.prefilled_s
+        rates.output_tokens.add(output_tokens)
+        rates.decode_s.add(now_s - (prefilled_s or ticket.sent_s))
+        if prefilled_s is None and output_tokens <= 1:
+            prefilled_s = now_s
+        if prefilled_s is not None and prefilled_s > ticket.sent_s:
+            tokens = ticket.job.prompt_tokens
+            cached = min(ticket.cached_tokens if cached_tokens is None else cached_tokens, tokens)
+            took_s = prefilled_s - ticket.sent_s
+            rates.learn_prefill(view.pace, cached, tokens, ticket.work_ahead, took_s)
+
+    def _regroup(self, now_s: float) -> None:
+        """The set of workers has changed, or what they serve."""
+        self._views = [view for view in self.workers.values() if view.usable]
+        self._ring = Ring(self._views)
+        self._reuse.capacity_blocks = sum(view.capacity_blocks for view in self._views)
+        for ticket in list(self._queue):
+            self._requeue(ticket, now_s)
+        self._changed = True
+
+    def _enqueue(self, ticket: Ticket, now_s: float) -> bool:
+        job = ticket.job
+        views = [view for view in self._views if view.serves(job)]
+        # An engine refuses a prompt past its context, so that one gets it only if all would.
+        views = [v for v in views if job.prompt_tokens < v.info.context_tokens] or views
+        views = [view for view in views if view.suspect_until_s <= now_s] or views
+        if not views:
+            self._refuse(ticket, 503, "No worker can serve this request.", 1.0)
+            return False
+        known = ticket.held
+        held = ticket.held = {v: v.match(v.digests(job), known.get(v, 0)) for v in views}
+        works = {view: view.quote(job, blocks)[1] for view, blocks in held.items()}
+        views.sort(key=works.__getitem__)
+        ticket.work, cold_work = works[views[0]], works[views[-1]]
+        ticket.holders = [view for view in views[:_HOLDERS] if works[view] < cold_work]
+        digests, blocks = views[0].digests(job), held[views[0]]
+        ticket.missing = digests[blocks] if blocks < len(digests) else None
+        if not ticket.holders or any(view.knowledge == BLIND for view in views):
+            ticket.home = self._ring.home(job, len(self._tickets) - len(self._queue))
+            if ticket.home in held and ticket.home.knowledge == BLIND:
+                ticket.holders.append(ticket.home)
+        self._queue.add(ticket)
+        self._changed = True
+        return True
+
+    def _requeue(self, ticket: Ticket, now_s: float) -> None:
+        self._queue.remove(ticket)
+        self._enqueue(ticket, now_s)
+
+    def _refuse(self, ticket: Ticket, status: int, reason: str, retry_after_s: float) -> None:
+        del self._tickets[ticket.job]
+        self._unplaced.pop(ticket, None)
+        if ticket in self._queue:
+            self._queue.remove(ticket)
+        self._decisions.append(Refusal(ticket.job, status, reason, retry_after_s))
+
+    def _backlog_s(self) -> float:
+        return self._queue.work * self.rates.pace.token_s / max(len(self._views), 1)
+
+    def _shed(self) -> None:
+        """Refuse now what could only be refused later."""
+        queue, limits = self._queue, self._limits
+        while len(queue) > 1 and (
+            (full := queue.body_bytes > limits.max_bytes) or self._backlog_s() > limits.max_wait_s
+        ):
+            reason = "The queue is full." if full else "The fleet is overloaded."
+            self._refuse(queue.last(by_bytes=full), 429, reason, min(self._backlog_s(), 60))
+
+    def _expire(self, now_s: float) -> float:
+        """Returns when the next job will have waited too long."""
+        wait_s = self._limits.max_wait_s
+        while self._unplaced:
+            ticket = next(iter(self._unplaced))
+            if now_s < ticket.arrived_s + wait_s:
+                return ticket.arrived_s + wait_s
+            reason = f"The fleet is overloaded: no worker came free in {wait_s:g} s."
+            self._refuse(ticket, 429, reason, min(self._backlog_s(), 60))
+        return inf
+
+    def _plan(self, now_s: float) -> float:
+        if not self._queue:
+            return inf
+        plan = Round(self._views, self._costs, self._weights, self.rates, now_s)
+        seen: set[Ticket] = set()
+        placed = True
+        while placed and plan.open:
+            placed = False
+            for ticket in self._queue.first(max(_LOOK_AHEAD, len(self._views))):
+                if not plan.open:
+                    break
+                if ticket in seen or ticket not in self._queue:
+                    continue
+                seen.add(ticket)
+                if choice := plan.choose(ticket):
+                    self._queue.remove(ticket)
+                    if choice.recalled:
+                        self._recall(choice.recalled, choice.view, now_s)
+                        seen.add(choice.recalled)
+                    self._place(ticket, choice.view, now_s)
+                    plan.survey(choice.view)
+                    placed = True
+                elif self._cooled(ticket):
+                    self._requeue(ticket, now_s)
+        return plan.wake_at_s if self._queue else inf
+
+    def _cooled(self, ticket: Ticket) -> bool:
+        """Whether much of what a waiting job counted on has been evicted."""
+        view = ticket.holders[0] if ticket.holders else None
+        return (
+            view is not None and view.quote(ticket.job, ticket.held[view])[1] > 1.25 * ticket.work
+        )
+
+    def _place(self, ticket: Ticket, view: WorkerView, now_s: float) -> None:
+        job = ticket.job
+        self._unplaced.pop(ticket, None)
+        view.start(ticket, now_s)
+        self._queue.charge(job.share.tenant, ticket.work + self.rates.fixed_work)
+        most = ticket.most_cached_tokens
+        predicted = ticket.cached_tokens if most is None else min(ticket.cached_tokens, most)
+        self._decisions.append(Placement(job, view.info.name, predicted, (), most))
+        if ticket.stored_blocks < len(ticket.digests):
+            for sibling in self._queue.missing(ticket.digests[ticket.stored_blocks])[:_LOOK_AHEAD]:
+                self._requeue(sibling, now_s)
+
+    def _recall(self, ticket: Ticket, view: WorkerView, now_s: float) -> None:
+        if ticket.most_cached_tokens is None:
+            ticket.most_cached_tokens = ticket.cached_tokens
+        step_blocks = int(view.batch_tokens.value) // view.block_size
+        done = min(ticket.stored_blocks + step_blocks, len(ticket.digests))
+        step_work = self.rates.work(ticket.stored_blocks * view.block_size, done * view.block_size)
+        kept = Span(ticket.digests, 0, done, now_s)
+        kept.use = kept
+        view.end(ticket, kept, now_s)
+        view.free_at_s = ticket.progress_s + step_work * view.token_s
+        self._decisions.append(Recall(ticket.job))
+        self._enqueue(ticket, now_s)

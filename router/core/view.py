@@ -1,34 +1,234 @@
-"""What a router believes about one worker."""
+"""What a router believes about one worker: its cache, and the jobs that it has been sent."""
 
-from warmroute.protos.heartbeat_pb2 import GPU, Heartbeat, Load, WorkerInfo
-from warmroute.router.core.residency import StreamGap
+from collections import deque
+from collections.abc import Iterator, Sequence
+from math import inf
+
+from warmroute.protos.heartbeat_pb2 import (
+    BLIND,
+    CPU,
+    DISK,
+    GPU,
+    Heartbeat,
+    Knowledge,
+    Load,
+    WorkerInfo,
+)
+from warmroute.router.core.job import Job
+from warmroute.router.core.outsiders import Outsiders
+from warmroute.router.core.rates import Mean, Pace, Rates
+from warmroute.router.core.residency import Residency, held_blocks, reusable_tokens
+from warmroute.router.core.spans import Span, Spans, common_blocks
+from warmroute.router.core.ticket import Ticket
+
+# The work of loading a token from a slower tier. These are assumed, not learned.
+_LOAD_WORK = {CPU: 0.1, DISK: 0.4}
+# A reply can overtake the heartbeat that reports its blocks, but not by this long.
+_REPORT_GRACE_S = 1.0
+# A prefill that is this late is stuck on something else, such as fetching an image.
+_PATIENCE = 4
+_MIN_PATIENCE_S = 1.0
 
 
 class WorkerView:
-    def __init__(self) -> None:
+    def __init__(self, rates: Rates) -> None:
         self.info = WorkerInfo()
         self.load = Load()
-        self.knowledge = 0
+        self.knowledge: Knowledge = BLIND
         self.usable = False
-        self.in_flight = 0
-        self.resident: set[int] = set()
-        self._next: tuple[int, int] | None = None
+        self.draining = False
+        # A call to it has just failed, so others go first until then.
+        self.suspect_until_s = -inf
+        self.block_size = self.capacity_blocks = 1
+        self.residency = Residency()
+        self.outsiders = Outsiders()
+        self.pace = Pace(rates.pace.token_s)
+        # How much of a prompt the engine computes in a step.
+        self.batch_tokens = Mean(inf)
+        # Every job in flight, and in order of sending, those that have no first token yet.
+        self.running: dict[Ticket, None] = {}
+        self.prefilling: dict[Ticket, None] = {}
+        # The work of those prefills, and when it should be done.
+        self.backlog_work = 0.0
+        self.free_at_s = 0.0
+        # The blocks of the jobs in flight: summed, and with shared ones counted once.
+        self.context_blocks = 0
+        self.pinned_blocks = 0
+        # The rest of the cache, in the order in which the engine will evict it.
+        self.idle = Spans()
+        self._rates = rates
+        # Blocks that jobs will store, so that their siblings can follow before any event.
+        self._promised: set[int] = set()
+        self._lapsing: deque[tuple[float, Sequence[int]]] = deque()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.running)
 
     @property
     def resident_blocks(self) -> int:
-        return len(self.resident)
+        return len(self.residency.blocks)
 
-    def observe(self, beat: Heartbeat) -> None:
-        if beat.snapshot:
-            self.resident = set()
-        elif (beat.epoch, beat.sequence) != self._next:
-            self.usable = False
-            raise StreamGap
-        self._next = (beat.epoch, beat.sequence + 1)
-        if beat.HasField("worker"):
-            self.info = beat.worker
-        self.load, self.knowledge, self.usable = beat.load, beat.knowledge, beat.serving
-        for change in beat.changes:
-            if change.tier == GPU:
-                self.resident.difference_update(change.removed)
-                self.resident.update(change.stored)
+    @property
+    def token_s(self) -> float:
+        return (self.pace if self.pace.evidence else self._rates.pace).token_s
+
+    def serves(self, job: Job) -> bool:
+        info = self.info
+        return (job.adapter is None or job.adapter in info.adapters) and not (
+            job.avoid and info.name in job.avoid
+        )
+
+    def digests(self, job: Job) -> Sequence[int]:
+        return job.digests.get(self.block_size, ())
+
+    def match(self, digests: Sequence[int], guess: int = 0) -> int:
+        """The leading blocks that are on the GPU, or on their way. A right `guess` saves time."""
+        resident, promised = self.residency.blocks, self._promised
+        if not guess or digests[guess - 1] not in resident:
+            guess = 0
+        return held_blocks(digests, promised, held_blocks(digests, resident, guess))
+
+    def quote(self, job: Job, blocks: int) -> tuple[int, float]:
+        """The cached tokens and the work of a job whose first `blocks` are on the GPU."""
+        size, load_work = self.block_size, 0.0
+        for tier, token_work in _LOAD_WORK.items():
+            if held := self.residency.tiers[tier]:
+                before, blocks = blocks, held_blocks(self.digests(job), held, blocks)
+                load_work += (blocks - before) * size * token_work
+        cached_tokens = reusable_tokens(blocks, size, job.prompt_tokens)
+        return cached_tokens, load_work + self._rates.work(cached_tokens, job.prompt_tokens)
+
+    def blocks_for(self, job: Job) -> int:
+        """What a job holds on average, halfway through its reply."""
+        tokens = job.prompt_tokens + int(self._rates.output_tokens.value) // 2
+        return tokens // self.block_size + 1
+
+    def pinned_prefix(self, digests: Sequence[int]) -> int:
+        """How many of a prompt's leading blocks the jobs in flight hold already."""
+        shared = 0
+        for ticket in self.running:
+            if shared == len(digests):
+                break
+            if shared < len(ticket.digests) and ticket.digests[shared] == digests[shared]:
+                shared = common_blocks(digests, ticket.digests, shared)
+        return shared
+
+    def victims(self, digests: Sequence[int], new_blocks: int) -> Iterator[tuple[Span, int]]:
+        """What making room for a prompt's `new_blocks` evicts: spans, and how much of each tail."""
+        new_blocks -= self.capacity_blocks - self.pinned_blocks - self.idle.blocks
+        for span in self.idle if new_blocks > 0 else ():
+            start = span.start
+            if start < len(digests) and digests[start] == span.digests[start]:
+                start = min(common_blocks(digests, span.digests, start), span.end)
+            new_blocks -= span.output_blocks
+            if new_blocks <= 0:
+                return
+            if blocks := min(new_blocks, span.end - start):
+                yield span, blocks
+                new_blocks -= blocks
+
+    def observe(self, heartbeat: Heartbeat, now_s: float) -> bool:
+        """Returns whether a prefill has moved on. Raises StreamGap."""
+        self.residency.apply(heartbeat)
+        if heartbeat.HasField("worker"):
+            info = self.info = heartbeat.worker
+            self.block_size = max(info.block_size, 1)
+            # An engine that does not say is never taken to be full.
+            self.capacity_blocks = info.capacity_blocks or 1 << 20
+        self.load, self.knowledge = heartbeat.load, heartbeat.knowledge
+        if heartbeat.snapshot:
+            self.outsiders = Outsiders()
+            self._promised.clear()
+            self.idle = Spans()
+        self.outsiders.observe(heartbeat, len(self.running), now_s)
+        self._lapse(now_s)
+        moved = False
+        for change in heartbeat.changes:
+            if change.tier == GPU and change.stored:
+                if self._promised:
+                    self._promised.difference_update(change.stored)
+                moved = self._follow_prefills(now_s)
+        return moved
+
+    def start(self, ticket: Ticket, now_s: float) -> None:
+        job, rates, token_s = ticket.job, self._rates, self.token_s
+        digests = ticket.digests = self.digests(job)
+        self._lapse(now_s)
+        ticket.stored_blocks = held = self.match(digests, ticket.held.get(self, 0))
+        ticket.cached_tokens, ticket.work = self.quote(job, held)
+        if self.knowledge != BLIND:
+            self._promised.update(digests[held:])
+        elif self is ticket.home and not job.streams:
+            # Nothing will tell us when this is over, and most prompts sent home are warm.
+            ticket.work = 0.0
+
+        ticket.view, ticket.sent_s, ticket.progress_s = self, now_s, now_s
+        ticket.work_ahead = max(self.free_at_s - now_s, 0) / token_s
+        self.free_at_s = max(self.free_at_s, now_s + rates.fixed_work * token_s)
+        self.free_at_s += ticket.work * token_s
+        ticket.give_up_s = self.free_at_s
+        if job.streams or (self.knowledge != BLIND and held < len(digests)):
+            ticket.give_up_s += _PATIENCE * (self.free_at_s - now_s) + _MIN_PATIENCE_S
+        self.prefilling[ticket] = None
+        self.backlog_work += ticket.work
+
+        ticket.blocks = self.blocks_for(job)
+        shared = self.pinned_prefix(digests)
+        self.running[ticket] = None
+        self.outsiders.note_own(len(self.running))
+        self.context_blocks += ticket.blocks
+        self.pinned_blocks += ticket.blocks - shared
+        self.idle.take(digests, shared)
+        self._trim()
+
+    def end_prefill(self, ticket: Ticket, now_s: float) -> None:
+        if ticket in self.prefilling:
+            del self.prefilling[ticket]
+            self.backlog_work = self.backlog_work - ticket.work if self.prefilling else 0.0
+            self.free_at_s = now_s + self.backlog_work * self.token_s
+
+    def end(self, ticket: Ticket, kept: Span, now_s: float) -> None:
+        """`kept` is what the job leaves in the cache."""
+        self.end_prefill(ticket, now_s)
+        del self.running[ticket]
+        ticket.view = None
+        kept.start = self.pinned_prefix(ticket.digests)
+        self.context_blocks -= ticket.blocks
+        self.pinned_blocks -= ticket.blocks - kept.start
+        self.idle.add(kept)
+        self._trim()
+        # Blocks that a sibling in flight also has are still on their way.
+        self._promised.difference_update(ticket.digests[max(kept.start, kept.end) :])
+        if kept.start < kept.end and ticket.digests[kept.end - 1] in self._promised:
+            self._lapsing.append((now_s + _REPORT_GRACE_S, ticket.digests[kept.start : kept.end]))
+
+    def _lapse(self, now_s: float) -> None:
+        while self._lapsing and self._lapsing[0][0] <= now_s:
+            self._promised.difference_update(self._lapsing.popleft()[1])
+
+    def _trim(self) -> None:
+        self.idle.trim(self.capacity_blocks - self.pinned_blocks, self.capacity_blocks)
+
+    def _follow_prefills(self, now_s: float) -> bool:
+        moved = False
+        for ticket in list(self.prefilling):
+            before = ticket.stored_blocks
+            stored = held_blocks(ticket.digests, self.residency.blocks, before)
+            if stored == before:
+                continue
+            moved, ticket.stored_blocks, ticket.progress_s = True, stored, now_s
+            if stored < len(ticket.digests):
+                if len(self.prefilling) == 1:
+                    self._learn_batch((stored - before) * self.block_size)
+                    left = self._rates.work(stored * self.block_size, ticket.job.prompt_tokens)
+                    self.free_at_s = now_s + left * self.token_s
+            elif not ticket.job.streams:
+                ticket.prefilled_s = now_s
+                self.end_prefill(ticket, now_s)
+        return moved
+
+    def _learn_batch(self, tokens: int) -> None:
+        if not self.batch_tokens.samples:
+            self.batch_tokens.value = tokens
+        self.batch_tokens.add(tokens)

@@ -1,0 +1,100 @@
+"""What sending a job to a worker costs, in seconds of everyone's time."""
+
+from dataclasses import dataclass
+
+from warmroute.protos.heartbeat_pb2 import BLIND
+from warmroute.router.core.rates import Rates
+from warmroute.router.core.reuse import Reuse
+from warmroute.router.core.ticket import Ticket
+from warmroute.router.core.view import WorkerView
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """Ratios without units, so that they hold on any hardware. The load test varies them."""
+
+    # Recomputing takes time from all who wait, as well as from the job itself.
+    recompute: float = 7.0
+    idle: float = 1.0
+    # The delay to replies under way, and to the job's own, against a delay to a first token.
+    stall: float = 0.1
+    crowding: float = 0.1
+    # For recomputing what the job evicts.
+    eviction: float = 0.3
+    # The loss that the eviction guard tolerates. Infinity turns it off.
+    guard: float = 0.06
+    # The guard yields after about this many times a job's own prefill.
+    patience: float = 10.0
+    guard_wait: float = 0.3
+    # The part of a cache that long prompts leave free for short ones.
+    headroom: float = 0.05
+    # What a job's home on the ring is let off, as a part of its prefill.
+    home: float = 0.02
+    late_binding: bool = True
+    recall: bool = True
+    follow: bool = True
+
+
+class Costs:
+    def __init__(self, weights: Weights, rates: Rates, reuse: Reuse) -> None:
+        self._weights = weights
+        self._rates = rates
+        self._reuse = reuse
+
+    def running_s(self, ticket: Ticket, view: WorkerView, work: float, now_s: float) -> float:
+        """The cost of a job's prefill and reply, once the worker has turned to it."""
+        weights, rates = self._weights, self._rates
+        fleet_token_s, replies = rates.pace.token_s, len(view.running)
+        # An idle worker's time is taken from nobody yet.
+        recompute = weights.recompute if replies else min(weights.recompute, weights.idle)
+        if view is ticket.home:
+            # Where no events say who holds a prefix, its home most likely does.
+            recompute = 0.0 if view.knowledge == BLIND else recompute - weights.home
+        cost_s = work * (view.token_s * (1 + weights.stall * replies) + recompute * fleet_token_s)
+        # Each step reads every reply's context, so the job slows the others and they slow it.
+        context = view.context_blocks + replies * (ticket.job.prompt_tokens / view.block_size + 1)
+        cost_s += weights.crowding * rates.decode_s.value * context / view.capacity_blocks
+        if outsiders := view.outsiders.count(now_s):
+            cost_s += outsiders * (rates.fixed_work + rates.request_work.value) * view.token_s
+        return cost_s
+
+    def room_s(
+        self, ticket: Ticket, view: WorkerView, held: int, work: float, claimed: int, now_s: float
+    ) -> tuple[float, bool, bool]:
+        """The cost of making room for a job, whether it fits, and whether the guard lets it in.
+
+        The worker has its first `held` blocks, and jobs ahead of it want `claimed` more.
+        """
+        weights, rates, job = self._weights, self._rates, ticket.job
+        digests, blocks, capacity = view.digests(job), view.blocks_for(job), view.capacity_blocks
+        pinned, typical_work = view.pinned_blocks + claimed, rates.request_work.value
+        cost_s = 0.0
+
+        over = pinned + blocks - capacity * (0.97 - weights.headroom * min(work / typical_work, 1))
+        if over > 0 and held and view.running:
+            over -= view.pinned_prefix(digests)
+        fits = over <= 0 or not view.running
+        if not fits:
+            cost_s += rates.decode_s.value * over / pinned
+
+        # The work that the evicted prefixes would have saved each second, and how long it took
+        # them to reach the end of the cache.
+        saving, turnover_s, size = 0.0, 0.0, view.block_size
+        for span, lost in view.victims(digests, blocks - held):
+            if hazard := self._reuse.hazard(span, now_s):
+                saving += hazard * rates.work((span.end - lost) * size, span.end * size)
+                turnover_s = turnover_s or now_s - span.used_s
+        if not saving:
+            return cost_s, fits, True
+        saving *= view.token_s
+        cost_s += weights.eviction * saving * turnover_s
+
+        # One more job in flight shares each step's fixed cost, which matters less the fuller the
+        # worker is. The guard weighs that against the hits which the same memory would give.
+        full = pinned / capacity
+        waited = (now_s - ticket.arrived_s) / (max(work, typical_work) * view.token_s)
+        tolerated = weights.guard * (1 + (waited / weights.patience) ** 2)
+        excess = saving * capacity / blocks * full * (full + 0.3) / tolerated
+        if excess <= 1:
+            return cost_s, fits, True
+        return cost_s + weights.guard_wait * rates.decode_s.value * (1 - excess**-0.5), fits, False

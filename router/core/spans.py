@@ -1,0 +1,110 @@
+"""Prefixes in the order of their last use, at a cost for each request and not for each block.
+
+A span is a run of one prompt's blocks. Every block is in at most one span: that of the last prompt
+which had it. So a new prompt takes the heads of earlier spans, and leaves them their tails.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from warmroute.router.core.job import Job
+
+# A span keeps its whole prompt alive, however little of it is its own. This bounds those prompts,
+# as a multiple of the blocks that the spans stand for.
+_MAX_PROMPT_BLOCKS = 8
+
+
+def common_blocks(one: Sequence[int], other: Sequence[int], known: int = 0) -> int:
+    """How many leading blocks two prompts share, given that they share the first `known`."""
+    low, high = known, min(len(one), len(other))
+    while low < high:
+        middle = (low + high) // 2
+        if one[middle] == other[middle]:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    """Blocks `start` to `end` of `digests`."""
+
+    digests: Sequence[int]
+    start: int
+    end: int
+    used_s: float
+    # The blocks of the reply, which leave the cache first.
+    output_blocks: int = 0
+    # Set once a later prompt has gone on from most of this span, so that nothing will return to it.
+    superseded: bool = False
+    # In a worker's cache: the same prompt in the fleet's history, and the job that left it.
+    use: "Span | None" = None
+    job: Job | None = None
+
+
+class Spans:
+    def __init__(self) -> None:
+        self.blocks = 0
+        self._prompt_blocks = 0
+        self._by_head: dict[int, Span] = {}
+        self._order: OrderedDict[Span, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[Span]:
+        """The least recently used first."""
+        return iter(self._order)
+
+    def __reversed__(self) -> Iterator[Span]:
+        return reversed(self._order)
+
+    def take(self, digests: Sequence[int], start: int = 0) -> list[tuple[Span, int]]:
+        """Remove a prompt's blocks from `start` on. Returns who lost them, and how many each."""
+        taken = []
+        while start < len(digests) and (span := self._by_head.pop(digests[start], None)):
+            end = min(common_blocks(digests, span.digests, start), span.end)
+            taken.append((span, end - start))
+            self.blocks -= end - start
+            span.start = start = end
+            if end < span.end:
+                self._by_head[span.digests[end]] = span
+            else:
+                self._forget(span)
+        return taken
+
+    def add(self, span: Span) -> None:
+        if span.start < span.end:
+            self.take(span.digests[: span.end], span.start)
+            self._by_head[span.digests[span.start]] = span
+            self._order[span] = None
+            self.blocks += span.end - span.start + span.output_blocks
+            self._prompt_blocks += len(span.digests)
+
+    def drop(self, span: Span) -> None:
+        del self._by_head[span.digests[span.start]]
+        self._forget(span)
+
+    def trim(self, room_blocks: int, capacity_blocks: int) -> list[Span]:
+        """Evict down to `room_blocks`, oldest and tail first. Returns the spans that are gone."""
+        gone = []
+        for_prompts = _MAX_PROMPT_BLOCKS * capacity_blocks
+        while self._order and (self.blocks > room_blocks or self._prompt_blocks > for_prompts):
+            span = next(iter(self._order))
+            over = self.blocks - room_blocks
+            if 0 < over < span.end - span.start + span.output_blocks:
+                output = min(over, span.output_blocks)
+                span.output_blocks -= output
+                span.end -= over - output
+                self.blocks -= over
+            else:
+                self.drop(span)
+                gone.append(span)
+        return gone
+
+    def _forget(self, span: Span) -> None:
+        del self._order[span]
+        self.blocks -= span.end - span.start + span.output_blocks
+        self._prompt_blocks -= len(span.digests)

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 _POLL_S = 1.0
 _HTTP_WAIT_S = 10.0
 _CONNECT_WAIT_S = 3.0
+_RELEASE_POLL_S = 0.05
 
 
 class Agent:
@@ -48,6 +49,11 @@ class Agent:
     @property
     def knowledge(self) -> Knowledge:
         return self._heartbeats.knowledge
+
+    async def released(self) -> None:
+        """Waits until no router watches. One that is told to drop a worker drains it first."""
+        while self._heartbeats.watched:
+            await asyncio.sleep(_RELEASE_POLL_S)
 
     async def _observe(self, engine: Engine | None) -> None:
         """Takes the outcome of a poll: None if the engine did not answer."""

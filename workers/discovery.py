@@ -20,6 +20,8 @@ _WANTED_METRICS = re.compile(
     r"^vllm:(?:cache_config_info|num_requests_(?:running|waiting)|(?:kv|gpu)_cache_usage_perc)\{.*",
     re.MULTILINE,
 )
+# vLLM registers this only with a NIXL connector.
+_NIXL_METRIC = "\nvllm:nixl_num_failed_transfers_total{"
 _ANY_INTERFACE = re.compile(r"^tcp://(?:\*|0\.0\.0\.0|\[?::\]?)(?=:\d+$)")
 _HOW_TO_PUBLISH = (
     """start vLLM with --kv-events-config '{"enable_kv_cache_events": true, """
@@ -53,6 +55,7 @@ class Engine:
     # Both by data-parallel rank.
     caches: dict[int, Cache]
     loads: dict[int, Load]
+    copies_kv: bool
 
 
 class _ModelCard(msgspec.Struct):
@@ -82,7 +85,8 @@ async def discover(session: aiohttp.ClientSession, url: str) -> Engine:
             await _get(session, url, "/kv_event_sources", if_absent=b"{}"),
             type=dict[int, _Publisher],
         )
-        configs, loads = _read_metrics((await _get(session, url, "/metrics")).decode())
+        metrics = (await _get(session, url, "/metrics")).decode()
+        configs, loads = _read_metrics(metrics)
         bases = [card for card in cards if card.parent is None]
         if not bases or not bases[0].max_model_len:
             raise ValueError("/v1/models lists no model with a max_model_len")
@@ -110,6 +114,7 @@ async def discover(session: aiohttp.ClientSession, url: str) -> Engine:
         context_tokens=bases[0].max_model_len,
         caches=caches,
         loads=loads,
+        copies_kv=_NIXL_METRIC in metrics,
     )
 
 

@@ -60,6 +60,10 @@ class Heartbeats:
         self._backlogs: set[_Backlog] = set()
         self.open_epoch({})
 
+    @property
+    def watched(self) -> bool:
+        return bool(self._backlogs)
+
     def open_epoch(self, resident: Mapping[Tier, Iterable[int]]) -> None:
         """Sends every router a snapshot. Later ones are read from `resident` too."""
         self._epoch = secrets.randbits(64)

@@ -27,6 +27,11 @@ _HOST = "127.0.0.1"
 _STOP_WAIT_S = 10
 _MAX_CAUSE_CHARS = 1500
 _RESERVED_OPTIONS = ("--host", "--port", "--uds")
+_NIXL = {
+    "kv_connector": "NixlConnector",
+    "kv_role": "kv_both",
+    "kv_load_failure_policy": "recompute",
+}
 _EXCEPTION = re.compile(r"\b(?:\w+Error|\w*Exception): .*|\berror: .*|\bValue error, .*")
 # vLLM's warnings quote exceptions that have not happened.
 _HARMLESS = re.compile(r"\b(?:INFO|WARNING) \d\d-\d\d ")
@@ -53,6 +58,8 @@ class VllmSettings:
     """The template's text, or None for the model's own."""
     adapters: Mapping[str, str] = field(default_factory=dict)
     """The hub name or folder of each LoRA adapter, by the name it is served under."""
+    kv_transfer: bool = False
+    """Whether other engines on this machine can copy its blocks, and it theirs, through NIXL."""
     extra_arguments: Sequence[str] = ()
     """Passed last, so they override ours."""
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -127,17 +134,19 @@ async def run_vllm(settings: VllmSettings) -> AsyncIterator[VllmProcess]:
     async with AsyncExitStack() as stack:
         # Events hold prompt tokens, so their sockets live in a folder that only we can enter.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="warmroute-"))
-        # Bound but not listening: this keeps the port from others, and vLLM can still take it.
-        reservation = stack.enter_context(socket.socket())
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind((_HOST, settings.port))
-        port = reservation.getsockname()[1]
+        port = _reserve_port(stack, settings.port)
+        environment = _environment(settings)
+        if settings.kv_transfer:
+            environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = _HOST
+            environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(_reserve_port(stack, 0))
+            # Otherwise UCX offers the cache on every interface.
+            environment.setdefault("UCX_NET_DEVICES", "lo")
         process = await asyncio.create_subprocess_exec(
             *("/bin/sh", "-c", _WATCHDOG, folder),
             # -P keeps a user's own `vllm` folder or `random.py` from shadowing the real ones.
             *(sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve"),
             *_arguments(settings, Path(folder), port),
-            env=_environment(settings),
+            env=environment,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
@@ -147,6 +156,14 @@ async def run_vllm(settings: VllmSettings) -> AsyncIterator[VllmProcess]:
         stack.push_async_callback(engine._stop)
         await engine._await_health()
         yield engine
+
+
+def _reserve_port(stack: AsyncExitStack, wanted: int) -> int:
+    # Bound but not listening: this keeps the port from others, and vLLM can still take it.
+    reservation = stack.enter_context(socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((_HOST, wanted))
+    return int(reservation.getsockname()[1])
 
 
 def _arguments(settings: VllmSettings, folder: Path, port: int) -> list[str]:
@@ -178,6 +195,8 @@ def _arguments(settings: VllmSettings, folder: Path, port: int) -> list[str]:
     if settings.adapters:
         modules = [json.dumps({"name": n, "path": p}) for n, p in settings.adapters.items()]
         arguments += ["--enable-lora", "--lora-modules", *modules]
+    if settings.kv_transfer:
+        arguments += ["--kv-transfer-config", json.dumps(_NIXL)]
     return [*arguments, *settings.extra_arguments]
 
 

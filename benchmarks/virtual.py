@@ -18,7 +18,7 @@ from warmroute.benchmarks.results import Outcome
 from warmroute.benchmarks.virtual_worker import VirtualWorker
 from warmroute.benchmarks.workload import Request, Workload
 from warmroute.protos.heartbeat_pb2 import Heartbeat
-from warmroute.router.core.job import Job, Placement, Recall
+from warmroute.router.core.job import Errand, Job, Placement, Recall
 from warmroute.workers.engine.batcher import Sequence
 from warmroute.workers.engine.profile import Profile
 
@@ -87,6 +87,7 @@ class VirtualFleet:
             for name in (f"worker-{number}" for number in range(workers))
         }
         self._calls: dict[Job | Sequence, _Call] = {}
+        self._errands: dict[Sequence, Job] = {}
         self._followers: dict[int, list[int]] = defaultdict(list)
         self._outcomes: dict[int, Outcome] = {}
         # Output fills blocks too, but a workload's later prompts never repeat it.
@@ -107,7 +108,7 @@ class VirtualFleet:
     def _arrive(self, index: int) -> None:
         request, size, now_s = self._requests[index], self._block_size, self._clock.now_s
         digests = list(request.blocks[: request.prompt_tokens // size])
-        job = Job(request.prompt_tokens, {size: digests}, _home_key(request))
+        job = Job(request.prompt_tokens, {size: digests}, _home_key(request), content=request)
         self._calls[job] = _Call(index, job, now_s)
         self._clock.call_at(now_s + self._timeout_s, self._time_out, job)
         self._policy.submit(job, now_s)
@@ -116,6 +117,9 @@ class VirtualFleet:
     def _poll(self) -> None:
         now_s = self._clock.now_s
         for decision in self._policy.poll(now_s):
+            if isinstance(decision, Errand):
+                self._run_errand(decision)
+                continue
             call = self._calls[decision.job]
             if isinstance(decision, Placement):
                 worker = call.worker = self._workers[decision.worker]
@@ -129,6 +133,13 @@ class VirtualFleet:
         if wake_at_s is not None and (self._wake_at_s is None or wake_at_s < self._wake_at_s):
             self._wake_at_s = wake_at_s
             self._clock.call_at(max(wake_at_s, now_s), self._wake, wake_at_s)
+
+    def _run_errand(self, errand: Errand) -> None:
+        job = errand.job
+        sequence = Sequence(job.prompt_tokens, 1, list(job.digests[self._block_size]))
+        self._errands[sequence] = job
+        worker = self._workers[errand.worker]
+        self._clock.call_at(self._clock.now_s + self._dispatch_s, worker.add, sequence)
 
     def _wake(self, wake_at_s: float) -> None:
         if wake_at_s == self._wake_at_s:
@@ -162,7 +173,12 @@ class VirtualFleet:
             call.sequence = None
 
     def _output(self, sequence: Sequence) -> None:
-        call, now_s = self._calls[sequence], self._clock.now_s
+        now_s = self._clock.now_s
+        if job := self._errands.pop(sequence, None):
+            self._policy.finish(job, now_s, sequence.cached_tokens, 1)
+            self._poll()
+            return
+        call = self._calls[sequence]
         if call.worker is None:
             return
         if call.first_token_s is None:

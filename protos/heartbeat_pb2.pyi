@@ -52,7 +52,7 @@ class Heartbeat(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., made_at_s: _Optional[float] = ..., snapshot: _Optional[bool] = ..., worker: _Optional[_Union[WorkerInfo, _Mapping]] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., knowledge: _Optional[_Union[Knowledge, str]] = ..., serving: _Optional[bool] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("name", "url", "models", "model_source", "adapters", "block_size", "capacity_blocks", "context_tokens", "data_parallel_rank")
+    __slots__ = ("name", "url", "models", "model_source", "adapters", "block_size", "capacity_blocks", "context_tokens", "data_parallel_rank", "copies_kv")
     NAME_FIELD_NUMBER: _ClassVar[int]
     URL_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,7 @@ class WorkerInfo(_message.Message):
     CAPACITY_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DATA_PARALLEL_RANK_FIELD_NUMBER: _ClassVar[int]
+    COPIES_KV_FIELD_NUMBER: _ClassVar[int]
     name: str
     url: str
     models: _containers.RepeatedScalarFieldContainer[str]
@@ -71,7 +72,8 @@ class WorkerInfo(_message.Message):
     capacity_blocks: int
     context_tokens: int
     data_parallel_rank: int
-    def __init__(self, name: _Optional[str] = ..., url: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., model_source: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., capacity_blocks: _Optional[int] = ..., context_tokens: _Optional[int] = ..., data_parallel_rank: _Optional[int] = ...) -> None: ...
+    copies_kv: bool
+    def __init__(self, name: _Optional[str] = ..., url: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., model_source: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., capacity_blocks: _Optional[int] = ..., context_tokens: _Optional[int] = ..., data_parallel_rank: _Optional[int] = ..., copies_kv: _Optional[bool] = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("tier", "stored", "removed")

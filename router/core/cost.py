@@ -1,8 +1,10 @@
 """What sending a job to a worker costs, in seconds of everyone's time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warmroute.protos.heartbeat_pb2 import BLIND
+from warmroute.router.core.job import Job
 from warmroute.router.core.rates import Rates
 from warmroute.router.core.reuse import Reuse
 from warmroute.router.core.ticket import Ticket
@@ -51,12 +53,28 @@ class Costs:
             # Where no events say who holds a prefix, its home most likely does.
             recompute = 0.0 if view.knowledge == BLIND else recompute - weights.home
         cost_s = work * (view.token_s * (1 + weights.stall * replies) + recompute * fleet_token_s)
-        # Each step reads every reply's context, so the job slows the others and they slow it.
-        context = view.context_blocks + replies * (ticket.job.prompt_tokens / view.block_size + 1)
-        cost_s += weights.crowding * rates.decode_s.value * context / view.capacity_blocks
+        cost_s += self.decoding_s(ticket.job, view)
         if outsiders := view.outsiders.count(now_s):
             cost_s += outsiders * (rates.fixed_work + rates.request_work.value) * view.token_s
         return cost_s
+
+    def decoding_s(self, job: Job, view: WorkerView) -> float:
+        """Each step reads every reply's context, so the job slows the others and they slow it."""
+        context = view.context_blocks + len(view.running) * (
+            job.prompt_tokens / view.block_size + 1
+        )
+        return self._weights.crowding * self._rates.decode_s.value * context / view.capacity_blocks
+
+    def evicted(
+        self, view: WorkerView, digests: Sequence[int], new_blocks: int, now_s: float
+    ) -> tuple[float, float]:
+        """What `new_blocks` evict: the work that it saves each second, and its idle time."""
+        saving, idle_s, size = 0.0, 0.0, view.block_size
+        for span, lost in view.victims(digests, new_blocks):
+            if hazard := self._reuse.hazard(span, now_s):
+                saving += hazard * self._rates.work((span.end - lost) * size, span.end * size)
+                idle_s = idle_s or now_s - span.used_s
+        return saving, idle_s
 
     def room_s(
         self, ticket: Ticket, view: WorkerView, held: int, work: float, claimed: int, now_s: float
@@ -71,19 +89,19 @@ class Costs:
         cost_s = 0.0
 
         over = pinned + blocks - capacity * (0.97 - weights.headroom * min(work / typical_work, 1))
+        over += max(view.leased_blocks - view.pinned_leased_blocks - held, 0)
         if over > 0 and held and view.running:
             over -= view.pinned_prefix(digests)
         fits = over <= 0 or not view.running
         if not fits:
-            cost_s += rates.decode_s.value * over / pinned
+            cost_s += rates.decode_s.value * min(over / pinned, 4)
+        if job.marks:
+            # A lease with no room here would cost this prefix or another its next hit.
+            marked = max(mark.tokens for mark in job.marks) // view.block_size - held
+            if view.leased_blocks + marked > view.lease_budget > 0:
+                cost_s += weights.recompute * work * view.token_s
 
-        # The work that the evicted prefixes would have saved each second, and how long it took
-        # them to reach the end of the cache.
-        saving, turnover_s, size = 0.0, 0.0, view.block_size
-        for span, lost in view.victims(digests, blocks - held):
-            if hazard := self._reuse.hazard(span, now_s):
-                saving += hazard * rates.work((span.end - lost) * size, span.end * size)
-                turnover_s = turnover_s or now_s - span.used_s
+        saving, turnover_s = self.evicted(view, digests, blocks - held, now_s)
         if not saving:
             return cost_s, fits, True
         saving *= view.token_s

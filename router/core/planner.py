@@ -56,6 +56,8 @@ class Round:
         self._slots: dict[WorkerView, _Slot] = {}
         # The workers that some job could go to now.
         self.open: dict[WorkerView, None] = {}
+        # Those that a job is waiting for.
+        self.wanted: set[WorkerView] = set()
         for view in views:
             self.survey(view)
 
@@ -110,15 +112,15 @@ class Round:
             return None
 
         view, slot, work, recalled, fits, let_in = best
-        if not self._weights.late_binding:
-            return Choice(view)
+        ready = view in self.open and (slot.ready or recalled or work <= slot.spare_work)
+        if (fits and let_in and ready) or not self._weights.late_binding:
+            return Choice(view, recalled)
+        self.wanted.add(view)
         if fits and not let_in:
             # What the guard protects grows older, and the guard itself yields.
             pause_s = max(work, self._rates.request_work.value) * view.token_s / 2
             self.wake_at_s = min(self.wake_at_s, now_s + pause_s)
             return None
-        if fits and view in self.open and (slot.ready or recalled or work <= slot.spare_work):
-            return Choice(view, recalled)
         self.open.pop(view, None)
         slot.long = None
         slot.wait_s += work * view.token_s
@@ -135,7 +137,7 @@ class Round:
             slot.ready = ready_at_s <= now_s <= view.free_at_s + fixed_s
             if now_s < ready_at_s:
                 self.wake_at_s = min(self.wake_at_s, ready_at_s)
-        if slot.ready or not self._weights.recall:
+        if slot.ready or not self._weights.recall or ticket.errand:
             return
         # The step under way runs to its end whatever we do.
         done = ticket.stored_blocks * view.block_size
@@ -148,7 +150,7 @@ class Round:
 
     def _may_pass(self, ticket: Ticket, work: float, slot: _Slot) -> bool:
         assert slot.long
-        return slot.long.errand or (
+        return (
             2 * (work + self._rates.fixed_work) < slot.long_work
             and ticket.job.priority <= slot.long.job.priority
         )

@@ -95,7 +95,7 @@ class Queue:
 
     def charge(self, tenant: str, work: float) -> None:
         lane = self._lanes[tenant]
-        self._clock = max(self._clock, min((other.clock for other in (lane, *self._busy))))
+        self._clock = max(self._clock, min(other.clock for other in (lane, *self._busy)))
         lane.clock += work / lane.weight
 
     def _count(self, lane: _Lane, ticket: Ticket, sign: int) -> None:

@@ -5,6 +5,7 @@ job that it has been given or has made must be finished, unless it was refused.
 """
 
 from collections import OrderedDict
+from collections.abc import Container
 from math import inf
 
 from warmroute.protos.heartbeat_pb2 import BLIND, Heartbeat
@@ -13,6 +14,7 @@ from warmroute.router.core.job import Decision, Job, Placement, QueueLimits, Rec
 from warmroute.router.core.planner import Round
 from warmroute.router.core.queue import Queue
 from warmroute.router.core.rates import Rates
+from warmroute.router.core.rebalancer import Rebalancer
 from warmroute.router.core.residency import StreamGap
 from warmroute.router.core.reuse import Reuse
 from warmroute.router.core.ring import Ring
@@ -43,6 +45,10 @@ class Scheduler:
         self._weights = weights
         self._reuse = Reuse()
         self._costs = Costs(weights, self.rates, self._reuse)
+        self._lease_share = upkeep.lease_share if upkeep.enabled else 0.0
+        self._rebalancer = Rebalancer(upkeep, self.rates, self._reuse, self._costs)
+        self._errands = self._rebalancer.errands
+        self.leases = self._rebalancer.leases
         self._queue = Queue()
         self._tickets: dict[Job, Ticket] = {}
         # Those that have never been placed, in order of arrival.
@@ -50,6 +56,9 @@ class Scheduler:
         # The workers that take new jobs.
         self._views: list[WorkerView] = []
         self._ring = Ring([])
+        # Those that are draining or warming, and those that a job was left waiting for.
+        self._moving: list[WorkerView] = []
+        self._wanted: Container[WorkerView] = ()
         self._decisions: list[Decision] = []
         self._changed = False
 
@@ -61,15 +70,38 @@ class Scheduler:
         """Raises StreamGap, after which the worker is lost until its next snapshot."""
         view = self.workers.get(name)
         if view is None:
-            view = self.workers[name] = WorkerView(self.rates)
+            view = self.workers[name] = WorkerView(self.rates, self._lease_share)
         try:
             self._changed |= view.observe(heartbeat, now_s)
         except StreamGap:
             self.lose(name, now_s)
             raise
+        # A lease may have been evicted.
+        self._changed |= bool(view.leased_blocks and heartbeat.changes)
+        if view.epoch != heartbeat.epoch:
+            view.epoch, view.draining, view.handed_over = heartbeat.epoch, False, False
         if view.usable != heartbeat.serving or heartbeat.HasField("worker"):
             view.usable = heartbeat.serving
             self._regroup(now_s)
+            if view.usable and not view.resident_blocks and not view.warming:
+                self._rebalancer.warm(view, now_s)
+                self._regroup(now_s)
+
+    def drain(self, name: str, now_s: float) -> None:
+        """Hand a worker's live prefixes to others, then send it nothing more."""
+        view = self.workers[name]
+        if not view.draining:
+            view.draining = True
+            self._regroup(now_s)
+            self._rebalancer.hand_over(view, now_s)
+
+    def resume(self, name: str, now_s: float) -> None:
+        view = self.workers[name]
+        view.draining = view.handed_over = False
+        self._regroup(now_s)
+
+    def end_lease(self, name: str) -> None:
+        self.leases.end(name)
 
     def lose(self, name: str, now_s: float) -> None:
         """Its jobs stay counted until they are finished."""
@@ -93,7 +125,7 @@ class Scheduler:
     def poll(self, now_s: float) -> list[Decision]:
         if self._changed or (self.wake_at_s is not None and self.wake_at_s <= now_s):
             self._changed = False
-            wake_at_s = min(self._expire(now_s), self._plan(now_s))
+            wake_at_s = min(self._expire(now_s), self._plan(now_s), self._keep_up(now_s))
             self.wake_at_s = wake_at_s if wake_at_s < inf else None
         decisions, self._decisions = self._decisions, []
         return decisions
@@ -112,7 +144,7 @@ class Scheduler:
         cached_tokens: int | None = None,
         output_tokens: int | None = None,
     ) -> None:
-        """The counts are the engine's own, if the job ran to its end. A second call does nothing."""
+        """The counts are the engine's own, if the job ran to its end. It may be called twice."""
         ticket = self._tickets.pop(job, None)
         if ticket is None:
             return
@@ -122,14 +154,17 @@ class Scheduler:
             self._unplaced.pop(ticket, None)
             self._queue.remove(ticket)
             return
-        if output_tokens is not None:
+        if output_tokens is not None and not ticket.copied:
             self._learn(ticket, view, cached_tokens, output_tokens, now_s)
         kept = Span(ticket.digests, 0, ticket.stored_blocks, now_s, job=job)
         if output_tokens is not None or ticket.prefilled_s is not None:
             kept.end = len(ticket.digests)
             blocks = (job.prompt_tokens + (output_tokens or 0)) // view.block_size
             kept.output_blocks = max(blocks - kept.end, 0)
-        if job.digests:
+        if ticket.errand:
+            wish = self._errands.finish(ticket, output_tokens is not None, now_s)
+            kept.job, kept.use = wish.job, wish.use
+        elif job.digests:
             kept.use = self._reuse.release(job.digests[min(job.digests)], now_s)
         view.end(ticket, kept, now_s)
 
@@ -142,8 +177,9 @@ class Scheduler:
         now_s: float,
     ) -> None:
         rates, prefilled_s = self.rates, ticket.prefilled_s
-        rates.output_tokens.add(output_tokens)
-        rates.decode_s.add(now_s - (prefilled_s or ticket.sent_s))
+        if not ticket.errand:
+            rates.output_tokens.add(output_tokens)
+            rates.decode_s.add(now_s - (prefilled_s or ticket.sent_s))
         if prefilled_s is None and output_tokens <= 1:
             prefilled_s = now_s
         if prefilled_s is not None and prefilled_s > ticket.sent_s:
@@ -154,8 +190,16 @@ class Scheduler:
 
     def _regroup(self, now_s: float) -> None:
         """The set of workers has changed, or what they serve."""
-        self._views = [view for view in self.workers.values() if view.usable]
-        self._ring = Ring(self._views)
+        self._views = [
+            view for view in self.workers.values() if view.usable and not view.handed_over
+        ]
+        self._ring = Ring([view for view in self._views if not view.draining])
+        self._rebalancer.regroup(self._views, self._ring)
+        self._moving = [
+            view
+            for view in self.workers.values()
+            if view.warming or view.draining > view.handed_over
+        ]
         self._reuse.capacity_blocks = sum(view.capacity_blocks for view in self._views)
         for ticket in list(self._queue):
             self._requeue(ticket, now_s)
@@ -174,6 +218,12 @@ class Scheduler:
         held = ticket.held = {v: v.match(v.digests(job), known.get(v, 0)) for v in views}
         works = {view: view.quote(job, blocks)[1] for view, blocks in held.items()}
         views.sort(key=works.__getitem__)
+        # A worker on its way in or out takes only the jobs that no other is as ready for.
+        if settled := [view for view in views if not (view.draining or view.warming)]:
+            for view in held.keys() - settled:
+                if works[view] >= works[settled[0]]:
+                    views.remove(view)
+                    del held[view]
         ticket.work, cold_work = works[views[0]], works[views[-1]]
         ticket.holders = [view for view in views[:_HOLDERS] if works[view] < cold_work]
         digests, blocks = views[0].digests(job), held[views[0]]
@@ -221,9 +271,11 @@ class Scheduler:
         return inf
 
     def _plan(self, now_s: float) -> float:
+        self._wanted = ()
         if not self._queue:
             return inf
         plan = Round(self._views, self._costs, self._weights, self.rates, now_s)
+        self._wanted = plan.wanted
         seen: set[Ticket] = set()
         placed = True
         while placed and plan.open:
@@ -234,7 +286,12 @@ class Scheduler:
                 if ticket in seen or ticket not in self._queue:
                     continue
                 seen.add(ticket)
-                if choice := plan.choose(ticket):
+                choice = plan.choose(ticket)
+                if choice and self._rebalancer.protect(ticket, choice.view, now_s):
+                    self._hand_out_errands()
+                    plan.survey(choice.view)
+                    plan.open.pop(choice.view, None)
+                elif choice:
                     self._queue.remove(ticket)
                     if choice.recalled:
                         self._recall(choice.recalled, choice.view, now_s)
@@ -245,6 +302,33 @@ class Scheduler:
                 elif self._cooled(ticket):
                     self._requeue(ticket, now_s)
         return plan.wake_at_s if self._queue else inf
+
+    def _keep_up(self, now_s: float) -> float:
+        """Give spare time to errands, and end the drains and joins that are over."""
+        wake_at_s = self._rebalancer.review(now_s)
+        if any(self._errands.wishes.values()):
+            spare = [view for view in self._views if view not in self._wanted]
+            wake_at_s = min(wake_at_s, self._errands.advance(spare, now_s))
+            self._hand_out_errands()
+        for view in self._moving:
+            pending = list(self._errands.pending())
+            if view.draining > view.handed_over and not any(
+                w.source is view and w.reason == "drain" for _, w in pending
+            ):
+                view.handed_over = True
+            elif view.warming and not any(v is view and w.reason == "join" for v, w in pending):
+                view.warming = False
+            else:
+                continue
+            self._regroup(now_s)
+            wake_at_s = now_s
+        return wake_at_s
+
+    def _hand_out_errands(self) -> None:
+        for ticket, errand in self._errands.started:
+            self._tickets[ticket.job] = ticket
+            self._decisions.append(errand)
+        self._errands.started.clear()
 
     def _cooled(self, ticket: Ticket) -> bool:
         """Whether much of what a waiting job counted on has been evicted."""
@@ -260,7 +344,8 @@ class Scheduler:
         self._queue.charge(job.share.tenant, ticket.work + self.rates.fixed_work)
         most = ticket.most_cached_tokens
         predicted = ticket.cached_tokens if most is None else min(ticket.cached_tokens, most)
-        self._decisions.append(Placement(job, view.info.name, predicted, (), most))
+        leases = self._rebalancer.placed(ticket, view, now_s)
+        self._decisions.append(Placement(job, view.info.name, predicted, leases, most))
         if ticket.stored_blocks < len(ticket.digests):
             for sibling in self._queue.missing(ticket.digests[ticket.stored_blocks])[:_LOOK_AHEAD]:
                 self._requeue(sibling, now_s)

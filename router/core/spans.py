@@ -5,14 +5,14 @@ which had it. So a new prompt takes the heads of earlier spans, and leaves them 
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from warmroute.router.core.job import Job
 
 # A span keeps its whole prompt alive, however little of it is its own. This bounds those prompts,
 # as a multiple of the blocks that the spans stand for.
-_MAX_PROMPT_BLOCKS = 8
+MAX_PROMPT_BLOCKS = 8
 
 
 def common_blocks(one: Sequence[int], other: Sequence[int], known: int = 0) -> int:
@@ -27,6 +27,17 @@ def common_blocks(one: Sequence[int], other: Sequence[int], known: int = 0) -> i
     return low
 
 
+def longest_shared(digests: Sequence[int], others: Iterable[Sequence[int]]) -> int:
+    """The most leading blocks that a prompt shares with any of `others`."""
+    shared = 0
+    for other in others:
+        if shared == len(digests):
+            break
+        if shared < len(other) and other[shared] == digests[shared]:
+            shared = common_blocks(digests, other, shared)
+    return shared
+
+
 @dataclass(eq=False, slots=True)
 class Span:
     """Blocks `start` to `end` of `digests`."""
@@ -39,6 +50,8 @@ class Span:
     output_blocks: int = 0
     # Set once a later prompt has gone on from most of this span, so that nothing will return to it.
     superseded: bool = False
+    # A prompt is moved at most once between its uses, so that it cannot bounce.
+    moved: bool = False
     # In a worker's cache: the same prompt in the fleet's history, and the job that left it.
     use: "Span | None" = None
     job: Job | None = None
@@ -90,7 +103,7 @@ class Spans:
     def trim(self, room_blocks: int, capacity_blocks: int) -> list[Span]:
         """Evict down to `room_blocks`, oldest and tail first. Returns the spans that are gone."""
         gone = []
-        for_prompts = _MAX_PROMPT_BLOCKS * capacity_blocks
+        for_prompts = MAX_PROMPT_BLOCKS * capacity_blocks
         while self._order and (self.blocks > room_blocks or self._prompt_blocks > for_prompts):
             span = next(iter(self._order))
             over = self.blocks - room_blocks

@@ -14,14 +14,17 @@ if TYPE_CHECKING:
 class Ticket:
     job: Job
     arrived_s: float
-    # Whether the scheduler made the job itself.
+    # Whether the scheduler made the job itself, and if so, whether another worker sends its blocks.
     errand: bool = False
+    copied: bool = False
     most_cached_tokens: int | None = None
 
     # While it waits: the blocks that each worker was last seen to have, and those with the most.
     held: dict["WorkerView", int] = field(default_factory=dict)
     holders: Sequence["WorkerView"] = ()
     home: "WorkerView | None" = None
+    # The worker whose leases were last touched on its account.
+    protected: "WorkerView | None" = None
     # The first block that no worker has. A job that brings it makes this one cheaper.
     missing: int | None = None
     # The least work that it needs anywhere; once placed, the work that it needs there.
@@ -33,6 +36,7 @@ class Ticket:
     cached_tokens: int = 0
     # With room for the reply.
     blocks: int = 0
+    leased_blocks: int = 0
     sent_s: float = 0.0
     # What the engine had yet to prefill for others when this was sent.
     work_ahead: float = 0.0

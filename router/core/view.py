@@ -18,7 +18,7 @@ from warmroute.router.core.job import Job
 from warmroute.router.core.outsiders import Outsiders
 from warmroute.router.core.rates import Mean, Pace, Rates
 from warmroute.router.core.residency import Residency, held_blocks, reusable_tokens
-from warmroute.router.core.spans import Span, Spans, common_blocks
+from warmroute.router.core.spans import Span, Spans, common_blocks, longest_shared
 from warmroute.router.core.ticket import Ticket
 
 # The work of loading a token from a slower tier. These are assumed, not learned.
@@ -31,12 +31,17 @@ _MIN_PATIENCE_S = 1.0
 
 
 class WorkerView:
-    def __init__(self, rates: Rates) -> None:
+    def __init__(self, rates: Rates, lease_share: float) -> None:
         self.info = WorkerInfo()
+        self.epoch: int | None = None
         self.load = Load()
         self.knowledge: Knowledge = BLIND
         self.usable = False
+        # It hands over its prefixes and then takes no more jobs.
         self.draining = False
+        self.handed_over = False
+        # It has just joined, and is being given the hot prefixes.
+        self.warming = False
         # A call to it has just failed, so others go first until then.
         self.suspect_until_s = -inf
         self.block_size = self.capacity_blocks = 1
@@ -56,6 +61,12 @@ class WorkerView:
         self.pinned_blocks = 0
         # The rest of the cache, in the order in which the engine will evict it.
         self.idle = Spans()
+        # The spans that the last job pushed out.
+        self.shed: list[Span] = []
+        # The blocks under lease, and how many of them jobs in flight hold.
+        self.leased_blocks = 0
+        self.pinned_leased_blocks = 0
+        self._lease_share = lease_share
         self._rates = rates
         # Blocks that jobs will store, so that their siblings can follow before any event.
         self._promised: set[int] = set()
@@ -68,6 +79,14 @@ class WorkerView:
     @property
     def resident_blocks(self) -> int:
         return len(self.residency.blocks)
+
+    @property
+    def drained(self) -> bool:
+        return self.handed_over and not self.running
+
+    @property
+    def lease_budget(self) -> int:
+        return int(self._lease_share * self.capacity_blocks)
 
     @property
     def token_s(self) -> float:
@@ -89,6 +108,9 @@ class WorkerView:
             guess = 0
         return held_blocks(digests, promised, held_blocks(digests, resident, guess))
 
+    def has(self, digests: Sequence[int]) -> bool:
+        return self.match(digests, len(digests)) == len(digests)
+
     def quote(self, job: Job, blocks: int) -> tuple[int, float]:
         """The cached tokens and the work of a job whose first `blocks` are on the GPU."""
         size, load_work = self.block_size, 0.0
@@ -106,13 +128,7 @@ class WorkerView:
 
     def pinned_prefix(self, digests: Sequence[int]) -> int:
         """How many of a prompt's leading blocks the jobs in flight hold already."""
-        shared = 0
-        for ticket in self.running:
-            if shared == len(digests):
-                break
-            if shared < len(ticket.digests) and ticket.digests[shared] == digests[shared]:
-                shared = common_blocks(digests, ticket.digests, shared)
-        return shared
+        return longest_shared(digests, (ticket.digests for ticket in self.running))
 
     def victims(self, digests: Sequence[int], new_blocks: int) -> Iterator[tuple[Span, int]]:
         """What making room for a prompt's `new_blocks` evicts: spans, and how much of each tail."""
@@ -140,7 +156,9 @@ class WorkerView:
         if heartbeat.snapshot:
             self.outsiders = Outsiders()
             self._promised.clear()
-            self.idle = Spans()
+            for span in list(self.idle):
+                if span.digests[span.start] not in self.residency.blocks:
+                    self.idle.drop(span)
         self.outsiders.observe(heartbeat, len(self.running), now_s)
         self._lapse(now_s)
         moved = False
@@ -180,7 +198,11 @@ class WorkerView:
         self.context_blocks += ticket.blocks
         self.pinned_blocks += ticket.blocks - shared
         self.idle.take(digests, shared)
-        self._trim()
+        self.shed = self._trim()
+
+    def count_leased(self, ticket: Ticket, blocks: int) -> None:
+        self.pinned_leased_blocks += blocks - ticket.leased_blocks
+        ticket.leased_blocks = blocks
 
     def end_prefill(self, ticket: Ticket, now_s: float) -> None:
         if ticket in self.prefilling:
@@ -193,6 +215,7 @@ class WorkerView:
         self.end_prefill(ticket, now_s)
         del self.running[ticket]
         ticket.view = None
+        self.count_leased(ticket, 0)
         kept.start = self.pinned_prefix(ticket.digests)
         self.context_blocks -= ticket.blocks
         self.pinned_blocks -= ticket.blocks - kept.start
@@ -207,8 +230,8 @@ class WorkerView:
         while self._lapsing and self._lapsing[0][0] <= now_s:
             self._promised.difference_update(self._lapsing.popleft()[1])
 
-    def _trim(self) -> None:
-        self.idle.trim(self.capacity_blocks - self.pinned_blocks, self.capacity_blocks)
+    def _trim(self) -> list[Span]:
+        return self.idle.trim(self.capacity_blocks - self.pinned_blocks, self.capacity_blocks)
 
     def _follow_prefills(self, now_s: float) -> bool:
         moved = False

@@ -18,11 +18,10 @@ from warmroute.router.gateway import Gateway
 from warmroute.router.metrics import Metrics
 from warmroute.router.routes import Route, Routes, Visit
 from warmroute.router.status import fleet_status
-from warmroute.router.tenant import Tenant
+from warmroute.router.store import Store, StoreSettings
+from warmroute.router.tenants import Tenants, TenantsSettings
 
 logger = logging.getLogger(__name__)
-
-_ANYONE = Tenant()
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,8 @@ class RouterSettings:
     chat_templates: Mapping[str, str] = field(default_factory=dict)
     # A marker that covers less gets no lease.
     min_lease_tokens: int = 512
+    tenants: TenantsSettings = field(default_factory=TenantsSettings)
+    store: StoreSettings = field(default_factory=StoreSettings)
 
 
 class Router:
@@ -44,6 +45,9 @@ class Router:
 
     async def start(self) -> None:
         settings = self._settings
+        self.store = Store(settings.store)
+        self.store.start()
+        self.tenants = Tenants(settings.tenants, self.store.count)
         self.fleet = Fleet(settings.queue, settings.chat_templates)
         self._metrics = Metrics(self.fleet)
         self.gateway = Gateway(
@@ -64,6 +68,7 @@ class Router:
 
     async def close(self) -> None:
         await self.fleet.close()
+        await self.store.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -73,9 +78,7 @@ class Router:
         found = self._routes.at(path, headers)
         for route, parameters in found:
             if route.method == method:
-                visit = Visit(
-                    self.gateway, scope, receive, send, headers, monotonic(), _ANYONE, parameters
-                )
+                visit = Visit(self.gateway, scope, receive, send, headers, monotonic(), parameters)
                 await self._serve(route, visit)
                 return
         if not found:
@@ -88,6 +91,13 @@ class Router:
 
     async def _serve(self, route: Route, visit: Visit) -> None:
         try:
+            # Before the body, so that a stranger cannot make the router hold one.
+            if route.access == "tenant":
+                visit.tenant = self.tenants.identify(visit.scope)
+                if route.method == "POST":
+                    visit.tenant.admit()
+            elif route.access == "admin":
+                self.tenants.check_admin(visit.scope)
             body = await read_body(visit.headers, visit.receive, self._settings.max_body_bytes)
             if body is not None:
                 visit.body = body
@@ -118,4 +128,5 @@ class Router:
         await respond(visit.send, 200, text, content_type=CONTENT_TYPE_PLAIN_0_0_4.encode())
 
     async def _status(self, visit: Visit) -> None:
-        await visit.respond(fleet_status(self._settings.region, self.fleet))
+        status = fleet_status(self._settings.region, self.fleet)
+        await visit.respond(status | {"store_problem": self.store.problem})

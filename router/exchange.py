@@ -21,7 +21,8 @@ from warmroute.router.fleet import Model
 from warmroute.router.metrics import Metrics
 from warmroute.router.outlet import Outlet
 from warmroute.router.relay import Relay, WorkerFailed
-from warmroute.router.tenant import Tenant
+from warmroute.router.store import Tally
+from warmroute.router.tenants import Tenant
 
 # A request that itself brings engines down must not be offered to the whole fleet.
 MAX_ATTEMPTS = 3
@@ -67,7 +68,8 @@ class Exchange:
             raise
         finally:
             if self._reserved_tokens is not None:
-                self.tenant.settle(adapter or pool.name, self._reserved_tokens, spent)
+                tally = _tally(spent) if spent else None
+                self.tenant.settle(adapter or pool.name, self._reserved_tokens, tally)
         if not self.request.streams:
             return await reply.whole(rest, usage)
         if reply.failure:
@@ -187,3 +189,8 @@ class Exchange:
         self.metrics.ttft(pool.name).observe(monotonic() - self.arrived_s)
         expected = Usage(placement.job.prompt_tokens, placement.predicted_cached_tokens, 0)
         return self.reply.begin(marks.as_reported(counted or expected, placement))
+
+
+def _tally(usage: Usage) -> Tally:
+    read, written = usage.cached_tokens or 0, sum(usage.written_tokens.values())
+    return Tally(read, written, usage.prompt_tokens - read - written, usage.output_tokens)

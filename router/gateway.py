@@ -1,6 +1,7 @@
 """Serves a dialect's `Request` for a tenant, with or without a client to answer."""
 
 from dataclasses import dataclass, replace
+from random import getrandbits
 from time import monotonic
 from typing import Any
 
@@ -17,7 +18,7 @@ from warmroute.router.marks import as_marks
 from warmroute.router.metrics import Metrics
 from warmroute.router.outlet import Outlet
 from warmroute.router.prompt import Prompt, PromptError, PromptReader
-from warmroute.router.tenant import Tenant
+from warmroute.router.tenants import Tenant
 
 
 @dataclass(slots=True)
@@ -35,6 +36,10 @@ class Gateway:
         salt = tenant.salt(request.client_salt)
         prompt = await self._read(model, salt, request)
         job = self._job(tenant, model, request, prompt)
+        room_tokens = model.pool.context_tokens - job.prompt_tokens
+        if request.loose_max_tokens and request.loose_max_tokens > room_tokens:
+            # An engine refuses a limit that does not fit, and without one it fills the context.
+            request.fields = {k: v for k, v in request.fields.items() if k != "max_tokens"}
         exchange = Exchange(
             self.metrics,
             self.region,
@@ -79,16 +84,23 @@ class Gateway:
     async def _read(self, model: Model, salt: str | None, request: Request) -> Prompt:
         pool, adapter = model
         seed = digest.seed(pool.name, adapter, salt)
-        assert request.kind
+        if request.kind is None:
+            no_digests = dict.fromkeys(pool.block_sizes, ())
+            # Nothing is known to be cached, so any home will do.
+            tokens = min(request.estimated_tokens, pool.context_tokens)
+            return Prompt(tokens, no_digests, getrandbits(64), exact=False)
+        url = pool.any_worker().url
         try:
             prompt = await self.reader(model).read(
-                request.kind, request.fields, seed, pool.block_sizes, pool.any_worker().url
+                request.kind, request.fields, seed, pool.block_sizes, url, request.markers
             )
         except PromptError as error:
             raise ApiError(400, str(error)) from None
-        prompt = replace(prompt, marked_tokens=[None] * len(request.markers))
+        prompt.marked_tokens = prompt.marked_tokens or [None] * len(request.markers)
         if request.conversation:
-            return replace(prompt, home_key=xxh3_64_intdigest(request.conversation, seed))
+            prompt.home_key = xxh3_64_intdigest(request.conversation, seed)
+        if prompt.content:
+            prompt.content.adapter, prompt.content.salt = adapter, salt
         return prompt
 
     def _job(self, tenant: Tenant, model: Model, request: Request, prompt: Prompt) -> Job:
@@ -109,4 +121,5 @@ class Gateway:
             body_bytes=request.body_bytes,
             share=tenant.share,
             marks=as_marks(request.markers, prompt.marked_tokens, self.min_lease_tokens),
+            content=prompt.content,
         )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import parse_qsl
 
@@ -14,7 +14,7 @@ from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Model
 from warmroute.router.gateway import Gateway
 from warmroute.router.outlet import Outlet
-from warmroute.router.tenant import Tenant
+from warmroute.router.tenants import Tenant
 
 # nginx's status for a client that left, which only the metrics ever see.
 CLIENT_LEFT = 499
@@ -37,9 +37,10 @@ class Visit:
     # By lower-case name.
     headers: Mapping[bytes, bytes]
     arrived_s: float
-    tenant: Tenant
     # The named groups of the route's path.
     parameters: Mapping[str, str]
+    # Set only on the routes whose access is "tenant".
+    tenant: Tenant = field(init=False)
     body: bytes = b""
     # These two are for the metrics.
     status: int = CLIENT_LEFT

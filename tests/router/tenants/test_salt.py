@@ -1,6 +1,6 @@
 from itertools import product
 
-from warmroute.router.salt import derive_salt
+from warmroute.router.tenants.salt import derive_salt
 
 
 def test_without_any_salt_the_engine_gets_none():

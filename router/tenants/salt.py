@@ -1,8 +1,14 @@
-"""The salt that partitions the engines' caches."""
+"""The salts that partition the engines' caches."""
 
+import hmac
 from hashlib import sha256
 
 import msgspec
+
+
+def tenant_salt(secret: str, tenant: str) -> str:
+    """By name and not by key, so that a tenant keeps its cache when its keys change."""
+    return hmac.digest(secret.encode(), tenant.encode(), "sha256").hex()
 
 
 def derive_salt(tenant_salt: str | None, client_salt: str | None) -> str | None:

@@ -1,0 +1,184 @@
+"""The store's SQL. Every call blocks. A row that has expired is never found."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from time import time
+from typing import Any
+
+from sqlalchemy import (
+    ColumnElement,
+    Executable,
+    FromClause,
+    Row,
+    Table,
+    and_,
+    bindparam,
+    literal_column,
+    select,
+    tuple_,
+)
+
+from warmroute.router.store.database import Database
+from warmroute.router.store.records import HourOfUsage, NamedCache, StoredResponse, Tally
+from warmroute.router.store.tables import caches, responses, usage
+
+# So that removing a backlog does not hold up other writers.
+_PURGE_ROWS = 500
+_COUNTS = [field.name for field in fields(Tally)]
+
+
+def _live(table: FromClause) -> ColumnElement[bool]:
+    return table.c.expires_s > bindparam("now_s")
+
+
+def _owned(table: FromClause) -> ColumnElement[bool]:
+    return and_(table.c.tenant == bindparam("owner"), _live(table))
+
+
+def _one(table: FromClause) -> ColumnElement[bool]:
+    return and_(_owned(table), table.c.id == bindparam("wanted"))
+
+
+# Built once, since building a statement costs several times as much as running it.
+_cache_columns = [caches.c[field.name] for field in fields(NamedCache)]
+_response_columns = [responses.c[field.name] for field in fields(StoredResponse)]
+_CACHE = select(*_cache_columns).where(_one(caches))
+_CACHE_CONTENT = select(caches.c.content).where(_one(caches))
+_RESPONSE = select(*_response_columns).where(_one(responses))
+_ADD_RESPONSE = responses.insert()
+
+_turn = responses.alias()
+_last = select(_turn.c.id, _turn.c.previous_id, literal_column("0").label("age")).where(_one(_turn))
+_turns = _last.cte("turns", recursive=True)
+_turns = _turns.union_all(
+    select(_turn.c.id, _turn.c.previous_id, _turns.c.age + literal_column("1")).where(
+        _owned(_turn), _turn.c.id == _turns.c.previous_id
+    )
+)
+_in_conversation = and_(
+    responses.c.tenant == bindparam("owner"), responses.c.id.in_(select(_turns.c.id))
+)
+_CONVERSATION = select(*_response_columns).where(_in_conversation)
+_RENEW = responses.update().where(_in_conversation).values(expires_s=bindparam("until_s"))
+
+
+class Queries:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        # At first too, since the last router may have been killed between a delete and its scrub.
+        self._needs_scrub = True
+
+    def add_cache(self, cache: NamedCache, content: bytes) -> None:
+        with self.database.writing() as connection:
+            connection.execute(caches.insert(), asdict(cache) | {"content": content})
+
+    def cache(self, tenant: str, id: str) -> NamedCache | None:
+        return next((NamedCache(*row) for row in self._read(_CACHE, tenant, id)), None)
+
+    def cache_content(self, tenant: str, id: str) -> bytes | None:
+        return next((row.content for row in self._read(_CACHE_CONTENT, tenant, id)), None)
+
+    def caches(self, tenant: str, after_id: str, limit: int) -> list[NamedCache]:
+        page = select(*_cache_columns).where(_owned(caches), caches.c.id > after_id)
+        rows = self._read(page.order_by(caches.c.id).limit(limit), tenant)
+        return [NamedCache(*row) for row in rows]
+
+    def all_caches(self) -> list[NamedCache]:
+        rows = self._read(select(*_cache_columns).where(_live(caches)))
+        return [NamedCache(*row) for row in rows]
+
+    def set_cache_expiry(self, tenant: str, id: str, expires_s: float) -> NamedCache | None:
+        change = caches.update().where(_one(caches)).values(expires_s=expires_s, updated_s=time())
+        with self.database.writing() as connection:
+            row = connection.execute(change.returning(*_cache_columns), _key(tenant, id)).first()
+        return NamedCache(*row) if row else None
+
+    def delete_cache(self, tenant: str, id: str) -> bool:
+        return self._delete(caches, tenant, id)
+
+    def add_responses(self, added: Sequence[StoredResponse]) -> None:
+        rows = [{c.name: getattr(each, c.name) for c in _response_columns} for each in added]
+        with self.database.writing() as connection:
+            for each in added:
+                if each.previous_id:
+                    key = _key(each.tenant, each.previous_id)
+                    connection.execute(_RENEW, key | {"until_s": each.expires_s})
+            connection.execute(_ADD_RESPONSE, rows)
+
+    def response(self, tenant: str, id: str) -> StoredResponse | None:
+        return next((StoredResponse(*row) for row in self._read(_RESPONSE, tenant, id)), None)
+
+    def conversation(self, tenant: str, id: str) -> list[StoredResponse] | None:
+        # Put in order here, since the database would copy all the content to sort it.
+        found = {row.id: StoredResponse(*row) for row in self._read(_CONVERSATION, tenant, id)}
+        turns = []
+        wanted: str | None = id
+        while wanted is not None:
+            if wanted not in found:
+                return None
+            turns.append(found.pop(wanted))
+            wanted = turns[-1].previous_id
+        return turns[::-1]
+
+    def delete_response(self, tenant: str, id: str) -> bool:
+        return self._delete(responses, tenant, id)
+
+    def add_usage(self, hours: Sequence[HourOfUsage]) -> None:
+        insert = self.database.upsert(usage)
+        sums = {name: usage.c[name] + insert.excluded[name] for name in _COUNTS}
+        # In one order on every router, or two could each wait for a row that the other holds.
+        ordered = sorted(hours, key=lambda hour: (hour.hour_s, hour.tenant, hour.model))
+        rows = [
+            {"hour_s": hour.hour_s, "tenant": hour.tenant, "model": hour.model} | asdict(hour.tally)
+            for hour in ordered
+        ]
+        with self.database.writing() as connection:
+            connection.execute(
+                insert.on_conflict_do_update(index_elements=usage.primary_key, set_=sums), rows
+            )
+
+    def usage(self, since_s: float, until_s: float) -> list[HourOfUsage]:
+        period = select(usage).where(usage.c.hour_s >= since_s, usage.c.hour_s < until_s)
+        return [
+            HourOfUsage(row.tenant, row.model, row.hour_s, Tally(*map(row._mapping.get, _COUNTS)))
+            for row in self._read(period.order_by(*usage.primary_key))
+        ]
+
+    def purge(self) -> bool:
+        """Removes expired rows, and what deleted ones have left. True if there may be more."""
+        more = False
+        for table in (caches, responses):
+            expired = select(*table.primary_key).where(~_live(table)).limit(_PURGE_ROWS)
+            if keys := [tuple(row) for row in self._read(expired)]:
+                removal = table.delete().where(tuple_(*table.primary_key).in_(keys), ~_live(table))
+                with self.database.writing() as connection:
+                    connection.execute(removal, {"now_s": time()})
+                self._needs_scrub = True
+                more |= len(keys) == _PURGE_ROWS
+        if self._needs_scrub and not more:
+            self._scrub()
+        return more
+
+    def _read(self, query: Executable, tenant: str = "", id: str = "") -> Sequence[Row[Any]]:
+        with self.database.reading() as connection:
+            return connection.execute(query, _key(tenant, id)).all()
+
+    def _delete(self, table: Table, tenant: str, id: str) -> bool:
+        with self.database.writing() as connection:
+            found = connection.execute(table.delete().where(_one(table)), _key(tenant, id)).rowcount
+        if found:
+            self._scrub()
+        return bool(found)
+
+    def _scrub(self) -> None:
+        # Cleared first, so that a delete on another thread meanwhile is not forgotten.
+        self._needs_scrub = done = False
+        try:
+            done = self.database.scrub()
+        finally:
+            if not done:
+                self._needs_scrub = True
+
+
+def _key(tenant: str, id: str) -> dict[str, Any]:
+    return {"owner": tenant, "wanted": id, "now_s": time()}

@@ -2,16 +2,17 @@
 
 import logging
 import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import ceil
 from time import monotonic
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from warmroute.router.admin import leases, prewarm, workers
 from warmroute.router.asgi import Header, Receive, Scope, Send, read_body, respond
-from warmroute.router.core.job import QueueLimits
-from warmroute.router.dialects import openai
+from warmroute.router.core.job import QueueLimits, Upkeep
+from warmroute.router.dialects import anthropic, gemini, openai, responses
 from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Fleet
 from warmroute.router.gateway import Gateway
@@ -20,6 +21,7 @@ from warmroute.router.routes import Route, Routes, Visit
 from warmroute.router.status import fleet_status
 from warmroute.router.store import Store, StoreSettings
 from warmroute.router.tenants import Tenants, TenantsSettings
+from warmroute.router.upkeep_metrics import UpkeepMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ class RouterSettings:
     region: str = "local"
     max_body_bytes: int = 32 << 20
     queue: QueueLimits = field(default_factory=QueueLimits)
+    upkeep: Upkeep = field(default_factory=Upkeep)
     # Template text by model name, for engines that do not use the model's own.
     chat_templates: Mapping[str, str] = field(default_factory=dict)
     # A marker that covers less gets no lease.
@@ -43,19 +46,28 @@ class Router:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
 
-    async def start(self) -> None:
+    async def start(self, more_routes: Sequence[Route] = ()) -> None:
         settings = self._settings
         self.store = Store(settings.store)
         self.store.start()
         self.tenants = Tenants(settings.tenants, self.store.count)
-        self.fleet = Fleet(settings.queue, settings.chat_templates)
+        self.fleet = Fleet(settings.queue, settings.upkeep, settings.chat_templates)
         self._metrics = Metrics(self.fleet)
+        self._metrics.registry.register(UpkeepMetrics(self.fleet))
         self.gateway = Gateway(
             self.fleet, self._metrics, settings.region, settings.min_lease_tokens
         )
+        self._caches = gemini.NamedCaches(self.gateway, self.store, self.tenants)
         self._routes = Routes(
             [
                 *openai.ROUTES,
+                *anthropic.ROUTES,
+                *responses.routes(self.store),
+                *gemini.routes(self._caches),
+                *leases.ROUTES,
+                *prewarm.routes(lambda path, headers: self._routes.at(path, headers), self.tenants),
+                *workers.ROUTES,
+                *more_routes,
                 Route("GET", "/health", self._health, openai.error_body, "anyone"),
                 Route("GET", "/metrics", self._scrape, openai.error_body, "admin"),
                 Route("GET", "/status", self._status, openai.error_body, "admin"),
@@ -63,10 +75,11 @@ class Router:
         )
 
     def set_agents(self, addresses: Collection[str]) -> None:
-        """Follow these agents, each given as `host:port`, and no others."""
+        """Follow these agents, each given as `host:port`. Any others are drained, then dropped."""
         self.fleet.set_agents(addresses)
 
     async def close(self) -> None:
+        await self._caches.close()
         await self.fleet.close()
         await self.store.close()
 

@@ -1,12 +1,12 @@
 """Drives the pure scheduler from asyncio: it supplies the clock, the futures and the timer."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import inf
 from time import monotonic
 
 from warmroute.protos.heartbeat_pb2 import Heartbeat
-from warmroute.router.core.job import Errand, Job, Placement, QueueLimits, Recall, Refusal
+from warmroute.router.core.job import Errand, Job, Placement, QueueLimits, Recall, Refusal, Upkeep
 from warmroute.router.core.scheduler import Scheduler
 from warmroute.router.dialects import Usage
 
@@ -44,8 +44,13 @@ class Ticket:
 
 
 class Dispatcher:
-    def __init__(self, limits: QueueLimits) -> None:
-        self.scheduler = Scheduler(limits)
+    def __init__(
+        self, limits: QueueLimits, upkeep: Upkeep, start_errand: Callable[[Errand], None]
+    ) -> None:
+        """`start_errand` must see to it that the errand's job is finished."""
+        self.scheduler = Scheduler(limits, upkeep)
+        self._start_errand = start_errand
+        self._closed = False
         self._loop = asyncio.get_running_loop()
         self._tickets: dict[Job, Ticket] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -79,26 +84,45 @@ class Dispatcher:
         self._poll(now_s)
 
     def lose(self, name: str) -> None:
-        self.scheduler.lose(name)
+        self.scheduler.lose(name, monotonic())
         self._poll(monotonic())
 
     def suspect(self, name: str) -> None:
         self.scheduler.suspect(name, monotonic())
 
+    def drain(self, names: Iterable[str]) -> None:
+        now_s = monotonic()
+        for name in names:
+            self.scheduler.drain(name, now_s)
+        self._poll(now_s)
+
+    def resume(self, names: Iterable[str]) -> None:
+        now_s = monotonic()
+        for name in names:
+            self.scheduler.resume(name, now_s)
+        self._poll(now_s)
+
     def close(self) -> None:
+        """Starts no more errands."""
+        self._closed = True
+        self._cancel_timer()
+
+    def _cancel_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
 
     def _poll(self, now_s: float) -> None:
+        if self._closed:
+            return
         for decision in self.scheduler.poll(now_s):
             if isinstance(decision, Errand):
-                self.scheduler.finish(decision.job, now_s)
+                self._start_errand(decision)
             else:
                 self._tickets[decision.job].tell(decision)
         # A timer that turns out early only polls once more, which is cheaper than moving it.
         wake_at_s = self.scheduler.wake_at_s
         if wake_at_s is not None and wake_at_s < self._timer_at_s:
-            self.close()
+            self._cancel_timer()
             self._timer_at_s = wake_at_s
             self._timer = self._loop.call_later(max(wake_at_s - now_s, _MIN_SLEEP_S), self._wake)
 

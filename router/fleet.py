@@ -8,10 +8,11 @@ import aiohttp
 
 from warmroute.protos.heartbeat_pb2 import Heartbeat, WorkerInfo
 from warmroute.router.connections import MAX_IDLE_S
-from warmroute.router.core.job import QueueLimits
+from warmroute.router.core.job import Errand, QueueLimits, Upkeep
 from warmroute.router.core.residency import StreamGap
+from warmroute.router.errands import run_errand
 from warmroute.router.errors import ApiError
-from warmroute.router.link import Link
+from warmroute.router.link import Link, NameTaken
 from warmroute.router.pool import Pool
 
 # One timer serves every link and call, so neither heartbeats nor chunks have to set one.
@@ -26,7 +27,9 @@ class Model(NamedTuple):
 
 
 class Fleet:
-    def __init__(self, limits: QueueLimits, chat_templates: Mapping[str, str]) -> None:
+    def __init__(
+        self, limits: QueueLimits, upkeep: Upkeep, chat_templates: Mapping[str, str]
+    ) -> None:
         self.pools: dict[str, Pool] = {}
         # By every name that a client may use: base models, their aliases, and adapters.
         self.models: dict[str, Model] = {}
@@ -36,6 +39,7 @@ class Fleet:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         self._limits = limits
+        self._upkeep = upkeep
         self._chat_templates = chat_templates
         self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
         # The pool and worker that each link last announced, and the link that speaks for each.
@@ -50,8 +54,11 @@ class Fleet:
         return any(pool.ready for pool in self.pools.values())
 
     def set_agents(self, addresses: Collection[str]) -> None:
-        for address in self._links.keys() - addresses:
-            self._links.pop(address)[1].cancel()
+        for address, (link, task) in list(self._links.items()):
+            if link.leaving and address in addresses:
+                # It is staying after all. A new link undoes whatever the drain has done.
+                self._drop(link, task)
+            link.leaving = address not in addresses
         for address in set(addresses) - self._links.keys():
             link = Link(address, self._on_heartbeat, self._on_loss)
             self._links[address] = link, self._spawn(link.run())
@@ -69,11 +76,12 @@ class Fleet:
         return self.models[next(iter(self.pools))]
 
     async def close(self) -> None:
+        for pool in self.pools.values():
+            pool.dispatcher.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         for pool in self.pools.values():
-            pool.dispatcher.close()
             pool.connections.close_idle(longer_than_s=0)
         await self._session.close()
 
@@ -88,17 +96,49 @@ class Fleet:
             await asyncio.sleep(TICK_S)
             for link, _ in self._links.values():
                 link.tick()
+            self._see_off()
             for pool in self.pools.values():
                 pool.cut_stranded_calls()
                 pool.connections.close_idle()
 
+    def _see_off(self) -> None:
+        """Drains the workers that are leaving. Ending a link is what lets its engine stop."""
+        draining: dict[Pool, list[str]] = {}
+        for link, task in list(self._links.values()):
+            if not link.leaving:
+                continue
+            worker = self._announced.get(link)
+            if worker is None or self._speakers.get(worker) is not link:
+                self._drop(link, task)
+                continue
+            pool, name = worker
+            if pool.workers[name].drained or not pool.workers[name].usable:
+                pool.departed.add(name)
+                self._drop(link, task)
+            else:
+                draining.setdefault(pool, []).append(name)
+        for pool, names in draining.items():
+            pool.dispatcher.drain(names)
+
+    def _drop(self, link: Link, task: asyncio.Task[None]) -> None:
+        del self._links[link.address]
+        task.cancel()
+        self._on_loss(link)
+
+    def _start_errand(self, pool: Pool, errand: Errand) -> None:
+        self._spawn(run_errand(pool, errand))
+
     def _on_heartbeat(self, link: Link, heartbeat: Heartbeat) -> None:
         if heartbeat.snapshot:
             worker = self._pool_of(heartbeat.worker), heartbeat.worker.name
+            speaker = self._speakers.get(worker, link)
+            if speaker is not link and speaker.leaving:
+                raise NameTaken
             if self._announced.get(link) != worker:
                 self._on_loss(link)  # Its engine may have come back with another model.
             self._announced[link] = worker
             self._speakers[worker] = link
+            worker[0].departed.discard(worker[1])
         pool, name = worker = self._announced[link]
         if worker not in self._speakers:
             raise StreamGap  # The agent that displaced this one is gone.
@@ -113,13 +153,15 @@ class Fleet:
             del self._speakers[worker]
             pool, name = worker
             pool.dispatcher.lose(name)
+            if link.leaving:
+                pool.dispatcher.resume([name])
 
     def _pool_of(self, worker: WorkerInfo) -> Pool:
         name = worker.models[0]
         if name not in self.pools:
             names = (*worker.models, worker.model_source)
             template = next(filter(None, map(self._chat_templates.get, names)), None)
-            self.pools[name] = Pool(name, self._limits)
+            self.pools[name] = Pool(name, self._limits, self._upkeep, self._start_errand)
             self._spawn(self.pools[name].open_reader(self._session, template))
         return self.pools[name]
 

@@ -96,7 +96,9 @@ class Gateway:
             )
         except PromptError as error:
             raise ApiError(400, str(error)) from None
-        prompt.marked_tokens = prompt.marked_tokens or [None] * len(request.markers)
+        # A completion has no parts, so a marker covers it all.
+        covered = prompt.token_count if request.kind == "completion" else None
+        prompt.marked_tokens = prompt.marked_tokens or [covered] * len(request.markers)
         if request.conversation:
             prompt.home_key = xxh3_64_intdigest(request.conversation, seed)
         if prompt.content:

@@ -26,6 +26,10 @@ _MAX_RETRY_S = 1.0
 _MAX_SILENT_TICKS = 10
 
 
+class NameTaken(Exception):
+    """The agent's predecessor is still being drained."""
+
+
 class Link:
     """Calls Watch again whenever the stream breaks, has a gap or falls silent."""
 
@@ -36,6 +40,8 @@ class Link:
         on_loss: Callable[["Link"], None],
     ) -> None:
         self.address = address
+        # Its agent is being stopped, and waits for the end of this stream.
+        self.leaving = False
         self._on_heartbeat = on_heartbeat
         self._on_loss = on_loss
         self._cutoff: asyncio.Timeout | None = None
@@ -48,11 +54,13 @@ class Link:
             self._cutoff.reschedule(0)
 
     async def run(self) -> None:
-        while True:
+        while not self.leaving:
             try:
                 await self._watch()
+            except NameTaken:
+                pass
             except (grpc.aio.AioRpcError, TimeoutError, StreamGap) as error:
-                if self._retry_s == _FIRST_RETRY_S:
+                if self._retry_s == _FIRST_RETRY_S and not self.leaving:
                     cause = error.code() if isinstance(error, grpc.aio.AioRpcError) else error
                     logger.warning("No heartbeats from the agent at %s: %r", self.address, cause)
             except Exception:

@@ -34,6 +34,8 @@ _WORKER_GAUGES = {
     "kv_usage": "The share of the cache that running requests hold.",
     "resident_blocks": "Blocks known to be cached.",
     "capacity_blocks": "Blocks that the cache can hold.",
+    "leased_blocks": "Blocks under lease.",
+    "draining": "1 from the start of the worker's drain until it is resumed or replaced.",
 }
 
 
@@ -101,7 +103,7 @@ class _FleetGauges(Collector):
         }
         for pool in self._fleet.pools.values():
             queued.add_metric([pool.name], pool.dispatcher.scheduler.queued)
-            for view in pool.workers.values():
+            for view in pool.present():
                 facts = worker_status(view) | {"residency_exact": view.knowledge == EXACT}
                 for name, gauge in gauges.items():
                     gauge.add_metric([pool.name, view.info.name], facts[name])

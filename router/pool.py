@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import aiohttp
 
 from warmroute.protos.heartbeat_pb2 import WorkerInfo
 from warmroute.router.connections import Connections
-from warmroute.router.core.job import QueueLimits
+from warmroute.router.core.job import Errand, QueueLimits, Upkeep
 from warmroute.router.core.view import WorkerView
 from warmroute.router.dispatcher import Dispatcher
 from warmroute.router.prompt import PromptReader
@@ -33,11 +35,28 @@ class Call:
     silent_ticks: int = 0
 
 
+@dataclass(slots=True)
+class ErrandTally:
+    count: int = 0
+    computed_tokens: int = 0
+    took_s: float = 0.0
+
+
 class Pool:
-    def __init__(self, name: str, limits: QueueLimits) -> None:
+    def __init__(
+        self,
+        name: str,
+        limits: QueueLimits,
+        upkeep: Upkeep,
+        start_errand: Callable[["Pool", Errand], None],
+    ) -> None:
         self.name = name
-        self.dispatcher = Dispatcher(limits)
+        self.dispatcher = Dispatcher(limits, upkeep, partial(start_errand, self))
         self.workers = self.dispatcher.scheduler.workers
+        # The workers that were drained and taken away, and so are not down.
+        self.departed: set[str] = set()
+        # By reason and outcome.
+        self.errands: dict[tuple[str, str], ErrandTally] = defaultdict(ErrandTally)
         self.calls: set[Call] = set()
         self.connections = Connections()
         self.reader: PromptReader | None = None
@@ -50,12 +69,16 @@ class Pool:
     def ready(self) -> bool:
         return self.reader is not None and any(self.usable())
 
+    def present(self) -> Iterator[WorkerView]:
+        return (view for name, view in self.workers.items() if name not in self.departed)
+
     def usable(self) -> Iterator[WorkerView]:
-        return (view for view in self.workers.values() if view.usable)
+        return (view for view in self.workers.values() if view.usable and not view.handed_over)
 
     def any_worker(self) -> WorkerInfo:
-        """A live worker if there is one."""
-        return (next(self.usable(), None) or next(iter(self.workers.values()))).info
+        """A live worker if there is one, and one that will stay."""
+        staying = next((view for view in self.usable() if not view.draining), None)
+        return (staying or next(self.usable(), None) or next(iter(self.workers.values()))).info
 
     def describe(self) -> None:
         """Called when a worker joins or changes."""

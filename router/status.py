@@ -1,5 +1,6 @@
 """The fleet as `GET /status` describes it."""
 
+from operator import itemgetter
 from typing import Any
 
 from warmroute.protos.heartbeat_pb2 import Knowledge
@@ -22,7 +23,7 @@ def _model_status(pool: Pool, fleet: Fleet) -> dict[str, Any]:
         "ready": pool.ready,
         "problem": pool.problem,
         "queued": pool.dispatcher.scheduler.queued,
-        "workers": [worker_status(view) for _, view in sorted(pool.workers.items())],
+        "workers": sorted(map(worker_status, pool.present()), key=itemgetter("name")),
     }
 
 
@@ -30,7 +31,8 @@ def worker_status(view: WorkerView) -> dict[str, Any]:
     return {
         "name": view.info.name,
         "url": view.info.url,
-        "usable": view.usable,
+        "usable": view.usable and not view.handed_over,
+        "state": _state(view),
         "knowledge": Knowledge.Name(view.knowledge).lower(),
         "in_flight": view.in_flight,
         "running": view.load.running,
@@ -39,4 +41,15 @@ def worker_status(view: WorkerView) -> dict[str, Any]:
         "block_size": view.info.block_size,
         "resident_blocks": view.resident_blocks,
         "capacity_blocks": view.info.capacity_blocks,
+        "leased_blocks": view.leased_blocks,
+        "draining": view.draining,
+        "copies_kv": view.info.copies_kv,
     }
+
+
+def _state(view: WorkerView) -> str:
+    if not view.usable:
+        return "down"
+    if view.draining:
+        return "drained" if view.drained else "draining"
+    return "warming" if view.warming else "up"

@@ -74,6 +74,7 @@ class Agent:
                 block_size=cache.block_size,
                 capacity_blocks=cache.capacity_blocks,
                 context_tokens=engine.context_tokens,
+                copies_kv=engine.copies_kv,
                 data_parallel_rank=self._rank if self._shares_url else None,
             )
         self._heartbeats.serving = cache is not None

@@ -102,8 +102,8 @@ class Leases:
         view.count_leased(ticket, max(leased, default=0))
         return [Mark(lease.tokens, lease.lifetime_s, lease.name) for lease in granted]
 
-    def end(self, name: str) -> None:
-        if lease := self._by_key.get(name):
+    def end(self, key: str | int) -> None:
+        if lease := self._by_key.get(key):
             self._remove(lease)
 
     def expire(self, now_s: float) -> None:

@@ -149,13 +149,14 @@ async def test_more_streams_than_a_default_connection_pool_holds(fleet, worker):
     await fleet.drained()
 
 
-async def test_a_worker_that_flaps_keeps_its_streams_and_its_count(fleet, worker):
+async def test_a_worker_that_flaps_keeps_its_streams_and_its_count(fleet):
+    worker = await fleet.add_worker("w0", attach=False)
+    agent = await fleet.attach("w0", worker.tap.url)
     stream = await fleet.client.chat.completions.create(**chat(stream=True, **ENDLESS))
     for _ in range(3):
-        fleet.router.set_agents([])
+        await agent.aclose()
         await eventually(lambda: not fleet.view("w0").usable)
-        fleet.router.set_agents(fleet.addresses)
-        await eventually(lambda: fleet.view("w0").usable)
+        agent = await fleet.attach("w0", worker.tap.url)
         assert fleet.in_flight() == 1
         assert (await anext(stream)).choices
     await stream.close()

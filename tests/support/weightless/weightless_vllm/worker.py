@@ -7,7 +7,7 @@ import time
 import torch
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from warmroute.workers.engine.profile import Profile
@@ -51,9 +51,20 @@ class SleepingWorker(WorkerBase):
                 sampled.append([FILLER[length % len(FILLER)]])
                 self.lengths[request_id] += 1
         time.sleep(max(0.0, started_s + step_s - time.monotonic()))
-        return ModelRunnerOutput(
+        output = ModelRunnerOutput(
             req_ids=list(scheduler_output.num_scheduled_tokens), sampled_token_ids=sampled
         )
+        # With NIXL's connector there are no bytes to move, so each transfer is over at once.
+        if transfers := scheduler_output.kv_connector_metadata:
+            output.kv_connector_output = KVConnectorOutput(
+                finished_sending=set(transfers.reqs_to_send),
+                finished_recving={
+                    request_id
+                    for request_id, transfer in transfers.reqs_to_recv.items()
+                    if any(transfer.local_block_ids)
+                },
+            )
+        return output
 
     def get_kv_cache_layer_configs(self):
         block_size = self.cache_config.block_size

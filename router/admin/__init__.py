@@ -1,0 +1,1 @@
+"""The calls by which an operator steers the fleet. docs/leases.md lists them."""

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from warmroute.router.errors import ApiError
-from warmroute.router.prompt.prompt import Kind, Marker
+from warmroute.router.prompt.prompt import TOOLS, Kind, Marker
 
-__all__ = ["PATHS", "Kind", "Marker", "Reply", "Request", "Usage"]
+__all__ = ["PATHS", "TOOLS", "Kind", "Marker", "Reply", "Request", "Usage"]
 
 PATHS: dict[Kind, str] = {"chat": "/v1/chat/completions", "completion": "/v1/completions"}
 
@@ -34,8 +34,11 @@ class Request:
     markers: Sequence[Marker] = ()
     # What the client calls this conversation. Requests with one name have one home.
     conversation: bytes | None = None
-    # The engine's route, where `kind` does not say.
+    # The body's `max_tokens`, in a dialect where the end of the context may come first.
+    loose_max_tokens: int | None = None
+    # Where there is no `kind`: the engine's route, and about how many tokens it will compute.
     path: str | None = None
+    estimated_tokens: int = 1
 
 
 @dataclass(slots=True)

@@ -36,6 +36,10 @@ def decode(decoder: "Decoder[_T]", data: bytes | Raw, name: str | None = None) -
         raise ApiError(400, "The request body is nested too deeply.") from None
 
 
+def optional(fields: Mapping[str, Raw], name: str, decoder: "Decoder[_T | None]") -> _T | None:
+    return decode(decoder, fields[name], name) if name in fields else None
+
+
 def chat_fields(values: Mapping[str, Any], streams: bool) -> dict[str, Raw]:
     """`Request.fields` for a translated request. Values that are None are left out."""
     try:
@@ -52,7 +56,8 @@ def chat_fields(values: Mapping[str, Any], streams: bool) -> dict[str, Raw]:
 def for_one_token(request: Request) -> Request:
     """The least work that leaves the prompt cached, since engines refuse to write no token."""
     fields = {name: value for name, value in request.fields.items() if name not in _OUTPUT_FIELDS}
-    return replace(request, fields=fields | {"max_tokens": Raw(b"1")}, streams=False)
+    fields["max_tokens"] = Raw(b"1")
+    return replace(request, fields=fields, streams=False, loose_max_tokens=None)
 
 
 def engine_body(request: Request, model: str, salt: str | None, relearn: bool) -> bytes:

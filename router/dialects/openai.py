@@ -3,7 +3,7 @@
 import re
 from functools import partial
 from time import time
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Raw
 from msgspec.json import Decoder, encode
@@ -11,7 +11,8 @@ from msgspec.json import Decoder, encode
 from warmroute.protos.relearn import RELEARN_FIELDS
 from warmroute.router.dialects import PATHS, Kind, Reply, Request, Usage
 from warmroute.router.dialects.engine_reply import read_usage, with_usage
-from warmroute.router.dialects.engine_request import Name, Priority, decode
+from warmroute.router.dialects.engine_request import Name, Priority, decode, optional
+from warmroute.router.dialects.openai_cache import read_cache_controls
 from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Fleet
 from warmroute.router.routes import Route, Visit
@@ -21,7 +22,10 @@ ENGINE_CONTROLS = frozenset(
     {"cache_salt", "priority", "kv_transfer_params", "ec_transfer_params", *RELEARN_FIELDS}
 )
 
-_T = TypeVar("_T")
+_POOLING_PATHS = ("/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score")
+_RELAYED_PATHS = (*_POOLING_PATHS, "/tokenize", "/detokenize")
+_TOKEN_BYTES = 4
+
 _TOP_LEVEL = Decoder(dict[str, Raw])
 _OPTIONS: Decoder[dict[str, Raw] | None] = Decoder(dict[str, Raw] | None)
 _NAME: Decoder[str | None] = Decoder(Name | None)
@@ -44,32 +48,30 @@ class Relayed(Reply):
         return with_usage(body, usage) if usage.amended and read_usage(body) else body
 
 
-def read_request(kind: Kind, body: bytes) -> tuple[Request, Relayed]:
+def read_request(kind: Kind | None, body: bytes) -> tuple[Request, Relayed]:
     """Parse the top level only. The engine gets it re-encoded, so it reads the same keys as we
     do, however the client repeated or escaped them."""
     fields = decode(_TOP_LEVEL, body)
-    options = _field(fields, "stream_options", _OPTIONS) or {}
-    wants_usage = bool(_field(options, "include_usage", _FLAG))
+    options = optional(fields, "stream_options", _OPTIONS) or {}
+    wants_usage = bool(optional(options, "include_usage", _FLAG))
     request = Request(
         kind=kind,
-        model=_field(fields, "model", _NAME) or None,
+        model=optional(fields, "model", _NAME) or None,
         fields=fields,
         body_bytes=len(body),
-        streams=bool(_field(fields, "stream", _FLAG)),
-        priority=_field(fields, "priority", _PRIORITY) or 0,
-        client_salt=_field(fields, "cache_salt", _NAME) or None,
+        streams=bool(optional(fields, "stream", _FLAG)),
+        priority=optional(fields, "priority", _PRIORITY) or 0,
+        client_salt=optional(fields, "cache_salt", _NAME) or None,
     )
     for name in ENGINE_CONTROLS:
         fields.pop(name, None)
+    if kind == "chat":
+        read_cache_controls(request, body)
     if request.streams and not wants_usage:
         # vLLM ignores this option until usage is asked for, which the router is about to do.
         options.pop("continuous_usage_stats", None)
         fields["stream_options"] = Raw(encode(options | {"include_usage": _TRUE}))
     return request, Relayed(wants_usage)
-
-
-def _field(fields: dict[str, Raw], name: str, decoder: Decoder[_T | None]) -> _T | None:
-    return decode(decoder, fields[name], name) if name in fields else None
 
 
 def error_body(error: ApiError) -> bytes:
@@ -83,6 +85,16 @@ def error_body(error: ApiError) -> bytes:
 
 async def _generate(kind: Kind, visit: Visit) -> None:
     await visit.generate(*read_request(kind, visit.body))
+
+
+async def _relay(path: str, visit: Visit) -> None:
+    request, reply = read_request(None, visit.body)
+    if request.streams:
+        raise ApiError(400, f"{path} does not stream.", field="stream")
+    request.path = path
+    if path in _POOLING_PATHS:
+        request.estimated_tokens += len(visit.body) // _TOKEN_BYTES
+    await visit.generate(request, reply)
 
 
 async def _list_models(visit: Visit) -> None:
@@ -104,6 +116,7 @@ def _model_entry(fleet: Fleet, name: str) -> dict[str, Any]:
 
 ROUTES = [
     *(Route("POST", path, partial(_generate, kind), error_body) for kind, path in PATHS.items()),
+    *(Route("POST", path, partial(_relay, path), error_body) for path in _RELAYED_PATHS),
     Route("GET", "/v1/models", _list_models, error_body),
     Route("GET", re.compile("/v1/models/(?P<model>.+)"), _get_model, error_body),
 ]

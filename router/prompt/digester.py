@@ -3,16 +3,20 @@
 from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, pairwise
 
 from warmroute.protos.digest import TOKEN_TYPECODE, chain
 from warmroute.router.prompt.encoder import Encoder
+from warmroute.router.prompt.markers import shared_length
 from warmroute.router.prompt.memo import MIN_BYTES, Memo, Prefixes, offsets_from_end
 from warmroute.router.prompt.prompt import Slow
 
 _SLICE_BYTES = 64 << 10
 # Far more tokens than cutting text at an arbitrary place can add.
 _CUT_ERROR_TOKENS = 64
+# How far from a place the text can decide which tokens end there, in all but contrived cases.
+_REACH_BYTES = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,14 +57,22 @@ class Digester:
         self._encoder = encoder
         self._marker = marker.encode() if marker else None
         self._memo: Memo[Digested] = Memo(max_bytes)
+        self._counts: Memo[int] = Memo(max_bytes // 16)
         # About a millisecond of work.
         self._hurried_bytes = 32 << 10 if encoder.fast else 2 << 10
 
     def digest(
-        self, data: bytes, start: Digested, special: bool, context_tokens: int, hurried: bool
+        self,
+        data: bytes,
+        start: Digested,
+        special: bool,
+        context_tokens: int,
+        ends: Sequence[int],
+        hurried: bool,
     ) -> Digested:
         """`start` followed by UTF-8 `data`, with special tokens around it if `special`.
 
+        `ends` are the places that `count` will be asked about.
         For text far past the context, it gives no digests and a count that is only a lower bound.
         """
         marker = self._marker if len(data) >= MIN_BYTES else None
@@ -74,14 +86,55 @@ class Digester:
         if at_least := self._overflow(data, at, context_tokens - done.token_count):
             return Digested(start.seed, done.token_count + at_least, start.digests, start.spare)
 
-        cuts = _cuts_worth_keeping(data, marker, at) if marker else []
+        cuts = _cuts_worth_keeping(data, marker, at, ends) if marker else []
         pieces = [data[low:high].decode() for low, high in pairwise([at, *cuts, len(data)])]
-        tokens, ends = self._encoder.encode(pieces)
+        tokens, highs = self._encoder.encode(pieces)
         low = 0
-        for cut, high in zip(cuts, ends, strict=False):
+        for cut, high in zip(cuts, highs, strict=False):
             done, low = done.plus(tokens[low:high]), high
             self._memo.keep(prefixes.key(cut), done, done.size_bytes)
         return done.plus(tokens[low:]).plus(self._encoder.closing if special else [])
+
+    def count(
+        self, data: bytes, ends: Sequence[int], start: Digested, special: bool, hurried: bool
+    ) -> dict[int, int]:
+        """How many tokens lie wholly before each of `ends`, once `data` has been digested."""
+        prefixes = Prefixes((start.seed, special, *start.digests), data)
+        opening = len(self._encoder.opening) if special else 0
+        return {end: self._count(data, end, prefixes, opening, hurried) for end in sorted(ends)}
+
+    def _count(self, data: bytes, end: int, prefixes: Prefixes, opening: int, hurried: bool) -> int:
+        at, done = 0, None
+        if marker := self._marker:
+            cuts = offsets_from_end(data, marker, end=end + len(marker))
+            # The nearest cut is nearly always known, and looking at others means hashing again.
+            at, done = self._memo.longest(prefixes, cuts, first=1)
+        before = done.token_count if done else opening
+        if at == end:
+            return before
+        key = end - at, prefixes.key(min(end + _REACH_BYTES, len(data))), at
+        if (count := self._counts.get(key)) is None:
+            if hurried and end - at > self._hurried_bytes:
+                raise Slow
+            near = max(end - _REACH_BYTES, at)
+            spans = (at, end), (near, end), (near, end + _REACH_BYTES)
+            tokens, (a, b, _) = self._encoder.encode(
+                [data[low:high].decode(errors="ignore") for low, high in spans]
+            )
+            # The last tokens before `end` may change with the text after it.
+            count = a - (b - a) + self._within(tokens[a:b], tokens[b:])
+            self._counts.keep(key, count, 0)
+        return before + count
+
+    def _within(self, short: Sequence[int], long: Sequence[int]) -> int:
+        """How many of a text's tokens lie within a start of it, which alone has `short`."""
+        count = shared_length(short, long)
+        if count < len(short):
+            spell = partial(self._encoder.decode, skips_special=False)
+            text = spell(short)
+            while count < len(long) and text.startswith(spell(long[: count + 1])):
+                count += 1
+        return count
 
     def before(self, data: bytes, end: int) -> bytes:
         """The longest start of `data` whose tokens cannot depend on anything from `end` on."""
@@ -100,9 +153,10 @@ class Digester:
         return 0
 
 
-def _cuts_worth_keeping(data: bytes, marker: bytes, start: int) -> list[int]:
+def _cuts_worth_keeping(data: bytes, marker: bytes, start: int, ends: Sequence[int]) -> list[int]:
     # The next turn goes on from the last cut, or from the one before if the last message changes.
     cuts = set(islice(offsets_from_end(data, marker, start), 2))
+    cuts |= {data.rfind(marker, start + 1, end + len(marker)) for end in ends}
     if start == 0:
         # Other conversations go on from the end of the system prompt, at one of the first two.
         first = data.find(marker, 1)

@@ -61,8 +61,8 @@ class Encoder:
     def fast(self) -> bool:
         return self._fast is not None
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        text: str = self._backend.decode(list(tokens), skip_special_tokens=True)
+    def decode(self, tokens: Sequence[int], skips_special: bool = True) -> str:
+        text: str = self._backend.decode(list(tokens), skip_special_tokens=skips_special)
         return text
 
     def token_id(self, token: str) -> int | None:

@@ -3,6 +3,7 @@
 Either step raises `Slow` if `hurried` and the work is more than the event loop should do.
 """
 
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ from dataclasses import dataclass
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from warmroute.protos.digest import TOKEN_TYPECODE
 from warmroute.router.prompt import request
+from warmroute.router.prompt.content import Content
 from warmroute.router.prompt.conversations import HURRIED_NEW_BYTES, Conversations
 from warmroute.router.prompt.digester import Digested, Digester
+from warmroute.router.prompt.markers import Locator
 from warmroute.router.prompt.messages import MEDIA_MARK
-from warmroute.router.prompt.probes import TURNS
-from warmroute.router.prompt.prompt import Fields, Kind, NotLocal, PromptError, Slow
+from warmroute.router.prompt.probes import TURNS, keeps_late_system
+from warmroute.router.prompt.prompt import Fields, Kind, Marker, NotLocal, PromptError, Slow
 from warmroute.router.prompt.request import ChatOptions, CompletionOptions
 from warmroute.router.prompt.tokenizer import Tokenizer, truncate, truncation_limit
 
@@ -39,6 +43,8 @@ class Draft:
     content: str | list[int] | None
     estimated_tokens: int
     media_count: int = 0
+    # Where in the text each marker falls, in bytes.
+    marked_bytes: Sequence[int | None] = ()
 
 
 class LocalReader:
@@ -49,6 +55,7 @@ class LocalReader:
         self._chat = tokenizer if renders_chat else None
         self._context_tokens = context_tokens
         self._conversations = Conversations(CONVERSATION_BYTES)
+        self.keeps_late_system = self._chat is not None and keeps_late_system(self._chat)
         if tokenizer:
             sample = tokenizer.eos_text
             with suppress(NotLocal):
@@ -56,7 +63,9 @@ class LocalReader:
             marker = tokenizer.encoder.marker(sample)
             self._digester = Digester(tokenizer.encoder, marker, DIGEST_BYTES)
 
-    def draft(self, kind: Kind, fields: Fields, seed: int, hurried: bool) -> Draft:
+    def draft(
+        self, kind: Kind, fields: Fields, seed: int, markers: Sequence[Marker], hurried: bool
+    ) -> Draft:
         size_bytes = sum(map(len, fields.values()))
         if size_bytes > _HURRIED_BYTES and hurried:
             raise Slow
@@ -65,13 +74,16 @@ class LocalReader:
         if size_bytes > _HURRIED_BYTES:
             for name in fields.keys() & {"messages", *ChatOptions.__struct_fields__}:
                 self._limit_values(name, bytes(fields[name]))
-        return self._draft_chat(fields, seed, hurried)
+        return self._draft_chat(fields, seed, markers, hurried)
 
-    def digest(self, draft: Draft, start: Digested, hurried: bool) -> Digested:
+    def digest(
+        self, draft: Draft, start: Digested, hurried: bool
+    ) -> tuple[Digested, list[int | None]]:
+        """With the tokens that each marker covers, if they can be told."""
         content, options = draft.content, draft.options
         limit = truncation_limit(options, self._context_tokens)
         if isinstance(content, list):
-            return digest_tokens(truncate(content, limit, options), start, hurried)
+            return digest_tokens(truncate(content, limit, options), start, hurried), []
         if content is None or self._tokenizer is None:
             raise NotLocal
         if hurried and len(content) > (_HURRIED_BYTES if limit is None else 0):
@@ -88,10 +100,27 @@ class LocalReader:
             )
             special = False
         elif limit is not None:
-            return start.plus(self._tokenizer.prompt_tokens(content, options, self._context_tokens))
-        return self._digester.digest(data, start, special, self._context_tokens, hurried)
+            tokens = self._tokenizer.prompt_tokens(content, options, self._context_tokens)
+            return start.plus(tokens), []
+        ends = [end for end in draft.marked_bytes if end is not None]
+        done = self._digester.digest(data, start, special, self._context_tokens, ends, hurried)
+        if not ends or done.token_count >= self._context_tokens:
+            return done, []
+        counts = self._digester.count(data, ends, start, special, hurried)
+        return done, [None if end is None else counts[end] for end in draft.marked_bytes]
 
-    def _draft_chat(self, fields: Fields, seed: int, hurried: bool) -> Draft:
+    def content(self, draft: Draft) -> Content | None:
+        """For a draft that `digest` has taken, and that has no media."""
+        if draft.options.truncate_prompt_tokens is not None:
+            return None
+        if isinstance(draft.content, list):
+            return Content(array(TOKEN_TYPECODE, draft.content))
+        assert self._tokenizer and draft.content is not None
+        return Content(draft.content, self._tokenizer.encoder, draft.options.add_special_tokens)
+
+    def _draft_chat(
+        self, fields: Fields, seed: int, markers: Sequence[Marker], hurried: bool
+    ) -> Draft:
         variables = (fields.get(name, b"") for name in ("documents", "chat_template_kwargs"))
         if hurried and sum(map(len, variables)) > HURRIED_NEW_BYTES:
             raise Slow
@@ -110,7 +139,11 @@ class LocalReader:
                 text = template.render(conversation, options)
         text_bytes = len(text) if text else conversation.text_chars + len(fields.get("tools", b""))
         estimate = 1 + text_bytes // _TOKEN_BYTES + _MEDIA_TOKENS * conversation.media_count
-        return Draft(conversation.home_key, options, text, estimate, conversation.media_count)
+        draft = Draft(conversation.home_key, options, text, estimate, conversation.media_count)
+        if markers and template and text and not conversation.media_count:
+            locator = Locator(template, conversation, options, data, text)
+            draft.marked_bytes = [_bytes_before(text, locator.chars(each)) for each in markers]
+        return draft
 
     def _draft_completion(self, fields: Fields, seed: int, size_bytes: int) -> Draft:
         options = request.options(CompletionOptions, fields)
@@ -134,6 +167,12 @@ class LocalReader:
                 f"This model's maximum context length is {self._context_tokens} tokens, but "
                 f"`{name}` holds more than {limit} commas and brackets alone."
             )
+
+
+def _bytes_before(text: str, chars: int | None) -> int | None:
+    if chars is None or text.isascii():
+        return chars
+    return len(text[:chars].encode(errors="surrogatepass"))
 
 
 def digest_tokens(tokens: Sequence[int], start: Digested, hurried: bool) -> Digested:

@@ -16,9 +16,11 @@ MIN_BYTES = 2048
 _ENTRY_BYTES = 600
 
 
-def offsets_from_end(data: bytes, marker: bytes, start: int = 0) -> Iterator[int]:
+def offsets_from_end(
+    data: bytes, marker: bytes, start: int = 0, end: int | None = None
+) -> Iterator[int]:
     """Where `marker` stands in `data`, past `start`, the last first."""
-    at = len(data)
+    at = len(data) if end is None else end
     while (at := data.rfind(marker, start + 1, at)) > 0:
         yield at
 
@@ -49,10 +51,12 @@ class Memo(Generic[T]):
         self._entries: LRUCache[Hashable, tuple[T, int]] = LRUCache(max_bytes, itemgetter(1))
         self._lock = threading.Lock()
 
-    def longest(self, prefixes: Prefixes, lengths: Iterator[int]) -> tuple[int, T | None]:
+    def longest(
+        self, prefixes: Prefixes, lengths: Iterator[int], first: int = 6
+    ) -> tuple[int, T | None]:
         """The longest known prefix among `lengths`, which fall, and what was kept for it."""
         # A follow-up turn adds a few messages, so the search seldom passes its first round.
-        for count in (6, 1024):
+        for count in (first, 1024):
             batch = list(islice(lengths, count))
             keys = [prefixes.key(length) for length in reversed(batch)]
             with self._lock:
@@ -60,6 +64,10 @@ class Memo(Generic[T]):
                     if key in self._entries:
                         return length, self._entries[key][0]
         return 0, None
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            return self._entries[key][0] if key in self._entries else None
 
     def keep(self, key: Hashable, value: T, size_bytes: int) -> None:
         size_bytes += _ENTRY_BYTES

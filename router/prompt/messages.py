@@ -17,7 +17,8 @@ Message = dict[str, Any]
 
 # Stands at the start of each message that has media, since some templates move media there.
 MEDIA_MARK = "WARMROUTE7MEDIA7MARK"
-_BILLING_LINE = "x-anthropic-billing-header"
+INSTRUCTION_ROLES = ("system", "developer")
+BILLING_LINE = "x-anthropic-billing-header"
 _TEXT_KEYS = {
     "text": "text",
     "input_text": "text",
@@ -176,7 +177,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
 def _without_billing_line(parts: list[Message]) -> list[Message]:
     kept = []
     for part in parts:
-        if not part["text"].startswith(_BILLING_LINE):
+        if not part["text"].startswith(BILLING_LINE):
             kept.append(part)
         elif rest := part["text"].partition("\n")[2]:
             kept.append(part | {"text": rest})
@@ -185,11 +186,10 @@ def _without_billing_line(parts: list[Message]) -> list[Message]:
 
 def developer_as_system(messages: list[Message]) -> list[Message]:
     """For a template that has no developer role: all instructions become one first message."""
-    roles = ("system", "developer")
-    instructions = [message for message in messages if message["role"] in roles]
+    instructions = [message for message in messages if message["role"] in INSTRUCTION_ROLES]
     if len(instructions) == 1 and instructions[0] is messages[0]:
         return [messages[0] | {"role": "system"}, *messages[1:]]
     contents = [message["content"] for message in instructions]
     texts = [each if isinstance(each, str) else "\n".join(_texts(each)) for each in contents]
     merged = {"role": "system", "content": "\n\n".join(filter(None, texts))}
-    return [merged, *(message for message in messages if message["role"] not in roles)]
+    return [merged, *(message for message in messages if message["role"] not in INSTRUCTION_ROLES)]

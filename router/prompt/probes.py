@@ -73,6 +73,20 @@ async def ask_for_samples(engine: EngineRenderer, url: str) -> list[Sample]:
     return samples
 
 
+def keeps_late_system(tokenizer: Tokenizer) -> bool:
+    """Whether a system message in mid-conversation is shown where it stands."""
+    earlier = [_said("system", "a"), _said("user", "EARLIER")]
+    try:
+        history, _ = tokenizer.chat_text({"messages": earlier})
+        later = [*earlier, _said("system", "LATE"), _said("assistant", "c"), _said("user", "d")]
+        text, _ = tokenizer.chat_text({"messages": later})
+    except NotLocal:
+        return False
+    return (
+        text.startswith(history.partition("EARLIER")[0]) and "LATE" in text.partition("EARLIER")[2]
+    )
+
+
 def load_agreeing(
     files: ModelFiles, settings: ChatSettings, samples: list[Sample]
 ) -> tuple[Tokenizer | None, dict[Kind, bool]]:

@@ -6,6 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from warmroute.router.prompt.content import Content
+
 Kind = Literal["chat", "completion"]
 # A request body's top level, with each value still in JSON.
 Fields = Mapping[str, msgspec.Raw]
@@ -27,7 +29,7 @@ class Marker:
     name: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Prompt:
     token_count: int
     # By block size. They stop before the first block that cannot be known, as after an image.
@@ -36,8 +38,11 @@ class Prompt:
     home_key: int
     # `token_count` is known to be the engine's, so a prompt may be refused as too long on it.
     exact: bool
-    # How many tokens each marker covers, or None where that cannot be known.
+    # How many tokens each marker covers, or None where that cannot be known. Empty if it is
+    # known for none.
     marked_tokens: Sequence[int | None] = ()
+    # None unless every token is known.
+    content: Content | None = None
 
 
 class PromptError(ValueError):

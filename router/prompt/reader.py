@@ -4,7 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Collection
+from array import array
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -12,13 +13,16 @@ from typing import Any, TypeVar
 
 import aiohttp
 
+from warmroute.protos.digest import TOKEN_TYPECODE
 from warmroute.protos.heartbeat_pb2 import WorkerInfo
+from warmroute.router.prompt.content import Content
 from warmroute.router.prompt.digester import Digested
 from warmroute.router.prompt.engine import EngineRenderer, NoAnswer
 from warmroute.router.prompt.local import Draft, LocalReader, digest_tokens
+from warmroute.router.prompt.markers import ask_for_marked_tokens
 from warmroute.router.prompt.model_files import ModelFiles
 from warmroute.router.prompt.probes import Sample, ask_for_samples, load_agreeing
-from warmroute.router.prompt.prompt import Fields, Kind, NotLocal, Prompt, Slow
+from warmroute.router.prompt.prompt import Fields, Kind, Marker, NotLocal, Prompt, PromptError, Slow
 from warmroute.router.prompt.template import ChatSettings
 
 logger = logging.getLogger(__name__)
@@ -57,27 +61,45 @@ class PromptReader:
             await reader._load(reader._settings, [], uses_templates=True)
         return reader
 
+    @property
+    def keeps_late_system(self) -> bool:
+        """Whether the template is known to show a later system message where it stands."""
+        return self._local.keeps_late_system
+
     async def read(
-        self, kind: Kind, fields: Fields, seed: int, block_sizes: Collection[int], engine_url: str
+        self,
+        kind: Kind,
+        fields: Fields,
+        seed: int,
+        block_sizes: Collection[int],
+        engine_url: str,
+        markers: Sequence[Marker] = (),
     ) -> Prompt:
         """Raises PromptError only for a request that is malformed or past a stated limit."""
         if time.monotonic() >= self._check_at_s:
             await self._check(engine_url)
         local, confirmed = self._local, kind in self._confirmed
         start = Digested.empty(seed, block_sizes)
-        draft = await _run(local.draft, kind, fields, seed)
+        draft = await _run(local.draft, kind, fields, seed, markers)
         try:
-            done = await _run(local.digest, draft, start)
+            done, marked = await _run(local.digest, draft, start)
         except NotLocal:
-            return await self._ask(kind, fields, draft, start, engine_url)
+            return await self._ask(kind, fields, draft, start, engine_url, markers)
         if draft.media_count:
             count = max(done.token_count + 1, self._estimate(draft))
             return Prompt(count, done.digests, draft.home_key, exact=False)
         exact = confirmed or isinstance(draft.content, list)
-        return Prompt(done.token_count, done.digests, draft.home_key, exact)
+        content = local.content(draft) if exact else None
+        return Prompt(done.token_count, done.digests, draft.home_key, exact, marked, content)
 
     async def _ask(
-        self, kind: Kind, fields: Fields, draft: Draft, start: Digested, url: str
+        self,
+        kind: Kind,
+        fields: Fields,
+        draft: Draft,
+        start: Digested,
+        url: str,
+        markers: Sequence[Marker],
     ) -> Prompt:
         rendered = None
         with suppress(NoAnswer):
@@ -85,7 +107,22 @@ class PromptReader:
         if rendered is None:
             return Prompt(self._estimate(draft), start.digests, draft.home_key, exact=False)
         done = await _run(digest_tokens, rendered.tokens[: rendered.known_tokens], start)
-        return Prompt(len(rendered.tokens), done.digests, draft.home_key, rendered.exact)
+        prompt = Prompt(len(rendered.tokens), done.digests, draft.home_key, rendered.exact)
+        if not rendered.exact or rendered.known_tokens < len(rendered.tokens):
+            return prompt
+
+        async def render(changed: Fields) -> list[int] | None:
+            with suppress(NoAnswer, PromptError):
+                other = await self._engine.render(url, kind, changed, media=False)
+                return other.tokens if other else None
+            return None
+
+        prompt.content = Content(array(TOKEN_TYPECODE, rendered.tokens))
+        if markers and draft.options.truncate_prompt_tokens is None:
+            prompt.marked_tokens = await ask_for_marked_tokens(
+                markers, fields, rendered.tokens, render
+            )
+        return prompt
 
     def _estimate(self, draft: Draft) -> int:
         # An engine serves nothing longer, so a higher guess could only mislead the scheduler.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import aiohttp
+import anthropic
 import openai
 import uvicorn
 from aiohttp import web
@@ -121,6 +122,7 @@ class Fleet:
         self.url = url
         self.http = http
         self.client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="any", max_retries=0)
+        self.anthropic = anthropic.AsyncAnthropic(base_url=url, api_key="any", max_retries=0)
         self.addresses = set()
 
     async def add_worker(self, name, *, attach=True, **engine_settings):
@@ -226,4 +228,5 @@ async def run_fleet(**router_settings):
         )
         fleet = Fleet(stack, router, f"http://127.0.0.1:{listener.getsockname()[1]}", http)
         stack.push_async_callback(fleet.client.close)
+        stack.push_async_callback(fleet.anthropic.close)
         yield fleet

@@ -94,10 +94,10 @@ async def open_reader(serve, folder_of):
             )
             reader = await PromptReader.open(worker, session, template)
 
-            async def read(body=None, seed=1, sizes=(16,), fields=None, url=worker.url):
+            async def read(body=None, seed=1, sizes=(16,), fields=None, url=worker.url, markers=()):
                 fields = fields or as_fields(body)
                 kind = "chat" if "messages" in fields else "completion"
-                return await reader.read(kind, fields, seed, sizes, url)
+                return await reader.read(kind, fields, seed, sizes, url, markers)
 
             return read
 

@@ -1,5 +1,6 @@
 """Run the real `warmroute up` as a child process, for benchmarks and end-to-end tests."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -71,18 +72,25 @@ def local_fleet(
     port: int | None = None,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
+    data_home: Path | None = None,
     wait: bool = True,
 ) -> Iterator[LocalFleet]:
-    """Run `warmroute up ARGUMENTS` until the block ends. With `wait`, enter once it is ready."""
+    """Run `warmroute up ARGUMENTS` until the block ends. With `wait`, enter once it is ready.
+
+    Its store and secret go under `data_home` or a temporary folder, never among the user's own.
+    """
     port = port or free_port()
-    with tempfile.NamedTemporaryFile(suffix=".log") as output:
+    with (
+        tempfile.NamedTemporaryFile(suffix=".log") as output,
+        tempfile.TemporaryDirectory() as data,
+    ):
         process = subprocess.Popen(
             [*command, "up", *arguments, "--port", str(port)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
             cwd=cwd,
-            env=env,
+            env={**(env or os.environ), "XDG_DATA_HOME": str(data_home or data)},
         )
         try:
             fleet = LocalFleet(f"http://127.0.0.1:{port}", process, Path(output.name))

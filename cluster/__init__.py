@@ -2,6 +2,7 @@
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8000
+ADMIN_KEY_VARIABLE = "WARMROUTE_ADMIN_KEY"
 
 
 def router_url(host: str, port: int) -> str:

@@ -19,6 +19,8 @@ from warmroute.cluster import logs, ray_internals
 from warmroute.cluster.config import Config, ModelConfig
 from warmroute.cluster.engines import launch
 from warmroute.router.core.job import QueueLimits
+from warmroute.router.store import StoreSettings
+from warmroute.router.tenants import TenantSettings, TenantsSettings
 from warmroute.workers.agent import run_agents
 
 logger = logging.getLogger(__name__)
@@ -80,8 +82,15 @@ class RouterReplica:
 
         logs.write_to(log_folder, "router")
         ray_internals.keep_replica_on_loopback()
-        queue = QueueLimits(config.queue.max_wait_s, int(config.queue.max_bytes))
-        settings = RouterSettings(config.region, int(config.max_body_bytes), queue, chat_templates)
+        settings = RouterSettings(
+            region=config.region,
+            max_body_bytes=int(config.max_body_bytes),
+            queue=QueueLimits(config.queue.max_wait_s, int(config.queue.max_bytes)),
+            chat_templates=chat_templates,
+            min_lease_tokens=config.min_lease_tokens,
+            tenants=tenants_settings(config),
+            store=StoreSettings(config.store, config.keep_responses_days * 86400),
+        )
         self._router = Router(settings)
         await self._router.start()
         ray_internals.listen_without_proxy(self._router)
@@ -97,6 +106,26 @@ class RouterReplica:
 
     def _set_agents(self, replicas: list[dict[str, Any]]) -> None:
         self._router.set_agents([agent for replica in replicas for agent in replica["agents"]])
+
+
+def tenants_settings(config: Config) -> TenantsSettings:
+    admin_key = config.admin_key.get_secret_value() if config.admin_key else None
+    if not config.tenants:
+        return TenantsSettings(admin_key=admin_key)
+    assert config.secret, "the driver fills it in"
+    all_weight = sum(tenant.weight for tenant in config.tenants)
+    tenants = [
+        TenantSettings(
+            tenant.name,
+            [key.get_secret_value() for key in tenant.keys],
+            tenant.weight,
+            tenant.weight / all_weight if tenant.lease_share is None else tenant.lease_share,
+            tenant.requests_per_minute,
+            tenant.tokens_per_minute,
+        )
+        for tenant in config.tenants
+    ]
+    return TenantsSettings(tenants, config.secret.get_secret_value(), admin_key)
 
 
 def plan_workers(config: Config) -> dict[str, ModelConfig | str]:

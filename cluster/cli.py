@@ -52,7 +52,10 @@ def up(config_path: Path | None, attach: tuple[str, ...], **options: Any) -> Non
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 def status(port: int, host: str, as_json: bool) -> None:
-    """Show a running router's models and workers."""
+    """Show a running router's models and workers.
+
+    If the router has an admin key, put it in WARMROUTE_ADMIN_KEY.
+    """
     from warmroute.cluster.status import show_status
 
     show_status(router_url(host, port), as_json)

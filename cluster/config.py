@@ -2,6 +2,8 @@
 
 import difflib
 import ipaddress
+import os
+import re
 import shlex
 from collections.abc import Iterable
 from dataclasses import fields, replace
@@ -17,7 +19,9 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    PlainValidator,
     PositiveInt,
+    SecretStr,
     TypeAdapter,
     ValidationError,
     ValidationInfo,
@@ -26,6 +30,7 @@ from pydantic import (
 )
 
 from warmroute.cluster import DEFAULT_MODEL, DEFAULT_PORT, machine, router_url
+from warmroute.cluster.data_folder import MIN_SECRET_CHARACTERS, default_store
 from warmroute.router.core.job import QueueLimits
 from warmroute.workers.engine.profile import DEFAULT_PROFILE, PROFILES, Profile
 
@@ -130,17 +135,48 @@ def _base_url(written: str) -> str:
     return f"{url.scheme}://{url.netloc.lower()}{url.path.rstrip('/').removesuffix('/v1')}"
 
 
-def _loopback(written: str) -> str:
+def _address(written: str) -> str:
     try:
-        address = ipaddress.ip_address("127.0.0.1" if written.lower() == "localhost" else written)
+        return str(ipaddress.ip_address("127.0.0.1" if written.lower() == "localhost" else written))
     except ValueError:
-        address = None
-    if address is None or not address.is_loopback:
+        raise ValueError(f"{written} is not an IP address, such as 127.0.0.1 or 0.0.0.0") from None
+
+
+def _from_environment(written: str) -> str:
+    """`$NAME` and `${NAME}` stand for that variable, so that a file need hold no secret."""
+    if not (match := re.fullmatch(r"\$([A-Z_][A-Z0-9_]*)|\$\{(\w+)\}", written)):
+        return written
+    if not (value := os.environ.get(name := match[1] or match[2], "").strip()):
+        raise ValueError(f"the environment variable {name} is not set")
+    return value
+
+
+def _secret(written: str) -> SecretStr:
+    """No message from here quotes the value."""
+    text = _from_environment(written)
+    if not re.fullmatch(r"[!-~]*", text) or "," in text:
+        raise ValueError("must be ASCII, with no spaces or commas. Give several keys as a list")
+    if len(text) < MIN_SECRET_CHARACTERS:
         raise ValueError(
-            f"{written} is not a loopback address. warmroute does not authenticate its clients, "
-            "so to serve other machines put a reverse proxy that does in front of 127.0.0.1"
+            f"needs at least {MIN_SECRET_CHARACTERS} characters; `openssl rand -hex 24` makes one"
         )
-    return str(address)
+    return SecretStr(text)
+
+
+def _store(written: Any, info: ValidationInfo) -> Path | str:
+    text = _from_environment(written) if isinstance(written, str) else ""
+    scheme, is_url, rest = text.partition("://")
+    if is_url and scheme.lower() in ("postgres", "postgresql"):
+        # Otherwise part of the password would be taken for the host, and be shown as one.
+        if not re.fullmatch(r"([^@/]*@)?(\[.*\]|[^@/:?]*)(:\d+)?([/?][^@]*)?", rest):
+            raise ValueError("is not a valid URL. In a password, write @ as %40 and / as %2F")
+        return f"postgresql://{rest}"
+    # The second is PostgreSQL's other notation, which would make a file named after a password.
+    if is_url or not text or re.search(r"\b(host|dbname)=", text):
+        raise ValueError("give a SQLite file's path, or postgresql://user:password@host/database")
+    if (path := _path(text, info)).is_dir():
+        raise ValueError(f"{path} is a folder; name a file, such as {path / 'store.db'}")
+    return path
 
 
 def _profile(value: Any) -> Any:
@@ -163,6 +199,10 @@ def _profile(value: Any) -> Any:
 
 Text = Annotated[str, Field(min_length=1)]
 Source = Annotated[Text, AfterValidator(_source)]
+# It may go into a reply header.
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")]
+Secret = Annotated[SecretStr, AfterValidator(lambda hidden: _secret(hidden.get_secret_value()))]
+Rate = Annotated[int, Field(gt=0, le=10**15)]
 Size = Annotated[ByteSize, Field(gt=0)]
 Engine = Annotated[Literal["vllm", "torch", "sim"], BeforeValidator(_lower)]
 
@@ -183,6 +223,16 @@ class Section(BaseModel):
 class QueueConfig(Section):
     max_wait_s: Annotated[float, Field(gt=0)] = QueueLimits().max_wait_s
     max_bytes: Size = ByteSize(QueueLimits().max_bytes)
+
+
+class TenantConfig(Section):
+    name: Name
+    keys: Annotated[list[Secret], BeforeValidator(_as_list), Field(min_length=1)]
+    weight: Annotated[float, Field(ge=0.001, le=1000)] = 1.0
+    # None for a part in proportion to the weight.
+    lease_share: Annotated[float, Field(ge=0, le=1)] | None = None
+    requests_per_minute: Rate | None = None
+    tokens_per_minute: Rate | None = None
 
 
 class ModelConfig(Section):
@@ -245,17 +295,54 @@ class ModelConfig(Section):
 
 
 class Config(Section):
-    # It goes into a reply header.
-    region: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")] = "local"
-    host: Annotated[str, AfterValidator(_loopback)] = "127.0.0.1"
+    region: Name = "local"
+    host: Annotated[str, AfterValidator(_address)] = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = DEFAULT_PORT
     max_body_bytes: Size = ByteSize(32 << 20)
     queue: QueueConfig = QueueConfig()
+    min_lease_tokens: Annotated[int, Field(ge=0)] = 512
+    tenants: list[TenantConfig] = []
+    admin_key: Secret | None = None
+    secret: Secret | None = None
+    # A Path for SQLite, or PostgreSQL's URL.
+    store: Annotated[Path | str, PlainValidator(_store)] = Field(
+        default_factory=default_store, repr=False
+    )
+    keep_responses_days: Annotated[float, Field(gt=0, le=36500)] = 30
     models: Annotated[list[ModelConfig], Field(min_length=1)]
 
     @property
     def url(self) -> str:
-        return router_url(self.host, self.port)
+        """Where this machine reaches the router."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return router_url(host, self.port)
+
+    @model_validator(mode="after")
+    def _keys_guard_the_address(self) -> Self:
+        address = ipaddress.ip_address(self.host)
+        if not address.is_loopback and not self.tenants:
+            message = "is not a loopback address. To serve other machines, list `tenants` with keys"
+            raise KeyProblem(f"{self.host} {message}", "host")
+        if not (address.is_loopback or address.is_unspecified or self.admin_key):
+            message = "leaves out loopback, so even this machine's admin calls need an `admin_key`"
+            raise KeyProblem(f"{self.host} {message}", "host")
+        return self
+
+    @model_validator(mode="after")
+    def _tenants_are_apart(self) -> Self:
+        if self.secret and self.secret == self.admin_key:
+            raise KeyProblem("is the same as `admin_key`", "secret")
+        owners = {self.admin_key: "`admin_key`", self.secret: "`secret`"}
+        names = set()
+        for index, tenant in enumerate(self.tenants):
+            if tenant.name in names:
+                raise KeyProblem(f"{tenant.name} is listed twice", "tenants", index, "name")
+            names.add(tenant.name)
+            owner = f"a key of the tenant {tenant.name}"
+            for key in tenant.keys:
+                if owners.setdefault(key, owner) != owner:
+                    raise KeyProblem(f"one is also {owners[key]}", "tenants", index, "keys")
+        return self
 
     @model_validator(mode="after")
     def _nothing_twice(self) -> Self:

@@ -74,7 +74,7 @@ def _describe(problem: ErrorDetails, file: YamlFile | None, flags: Mapping[str, 
     if isinstance(cause, KeyProblem):
         key_path += cause.key_path
     message = str(cause or problem["msg"])
-    if cause is None and isinstance(problem["input"], str):
+    if cause is None and isinstance(problem["input"], str) and key_path != ("tenants",):
         message += f", not {problem['input'][:60]!r}"
 
     in_model = key_path[:1] == ("models",) and len(key_path) > 2

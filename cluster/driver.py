@@ -5,15 +5,19 @@ import os
 import shlex
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 import psutil
+from pydantic import SecretStr
 
-from warmroute.cluster import DEFAULT_PORT, preflight
+from warmroute.cluster import ADMIN_KEY_VARIABLE, DEFAULT_PORT, preflight
 from warmroute.cluster.config import Config
+from warmroute.cluster.data_folder import kept_secret
 from warmroute.cluster.errors import UserError
 from warmroute.cluster.local_ray import start_ray
 from warmroute.cluster.logs import LogFollower
@@ -26,6 +30,7 @@ _PROGRESS_EVERY_S = 10
 class Driver:
     def __init__(self, config: Config, folder: Path) -> None:
         self._config = config
+        self._admin_key = config.admin_key.get_secret_value() if config.admin_key else None
         self._folder = folder
         self._log_folder = folder / "logs"
         self._log_folder.mkdir()
@@ -37,7 +42,11 @@ class Driver:
     def run(self) -> None:
         chat_templates = self._prepare()
         self._say("Starting Ray")
-        start_ray(self._config, self._folder)
+        # Ray's start is mostly waiting, and the store's is mostly imports.
+        with ThreadPoolExecutor() as threads:
+            store_checked = threads.submit(preflight.check_store, self._config, self._say)
+            start_ray(self._config, self._folder)
+            store_checked.result()
         self._ray_pids = {child.pid: child.name() for child in psutil.Process().children()}
         click.echo(self._welcome(self._deploy(chat_templates)))
         while True:
@@ -47,6 +56,8 @@ class Driver:
     def _prepare(self) -> dict[str, str]:
         """Returns the chat templates, by the name that each one's model is served under."""
         preflight.check_machine(self._config)
+        if self._config.tenants and not self._config.secret:
+            self._config.secret = SecretStr(kept_secret())
         chat_templates: dict[str, str] = {}
         for entry in self._config.models:
             names = preflight.served_names(entry)
@@ -108,7 +119,7 @@ class Driver:
         status: dict[str, Any] | None = None
         up = self._up - {"router"}
         with suppress(OSError):
-            status = get_json(f"{self._config.url}/status", timeout_s=30)
+            status = get_json(f"{self._config.url}/status", 30, self._admin_key)
             workers = [worker for model in status["models"] for worker in model["workers"]]
             up = {"router"} | {worker["name"] for worker in workers if worker["usable"]}
         for alert in self._logs.new_alerts():
@@ -127,15 +138,21 @@ class Driver:
             "max_tokens": 32,
             "temperature": 0,
         }
-        options = "" if config.host == "127.0.0.1" else f" --host {config.host}"
+        host = urlsplit(config.url).hostname
+        options = "" if host == "127.0.0.1" else f" --host {host}"
         options += "" if config.port == DEFAULT_PORT else f" --port {config.port}"
         simulated = any(entry.engine == "sim" and entry.name == model for entry in config.models)
+        everywhere = "" if host == config.host else ", and at this machine's other addresses"
+        key = '-H "Authorization: Bearer $API_KEY" ' if config.tenants else ""
+        admin = f"{ADMIN_KEY_VARIABLE}=... " if config.admin_key else ""
         return (
-            f"{self._stamp()}Ready at {config.url}\n\n"
-            f"curl {shlex.quote(config.url + '/v1/chat/completions')} "
+            f"{self._stamp()}Ready at {config.url}{everywhere}\n\n"
+            f"curl {shlex.quote(config.url + '/v1/chat/completions')} {key}"
             f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}\n\n"
             + ("The sim engine runs no model, so its text means nothing.\n" if simulated else "")
-            + f"`warmroute status{options}` shows the workers. Logs are in {self._log_folder}.\n"
+            + ("Set API_KEY to one of a tenant's keys.\n" if config.tenants else "")
+            + f"`{admin}warmroute status{options}` shows the workers. "
+            f"Logs are in {self._log_folder}.\n"
             "Ctrl-C stops everything."
         )
 

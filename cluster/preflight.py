@@ -9,6 +9,7 @@ from warmroute.cluster import machine
 from warmroute.cluster.config import Config, ModelConfig
 from warmroute.cluster.errors import UserError
 from warmroute.cluster.status import get_json
+from warmroute.router.store.errors import StoreDown, StoreRefused
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors"]
@@ -38,6 +39,19 @@ def check_machine(config: Config) -> None:
         if error.errno == errno.EADDRINUSE:
             raise UserError(f"port {config.port} is in use; choose another with --port") from None
         raise UserError(f"cannot listen at {config.url}: {error.strerror}") from None
+
+
+def check_store(config: Config, say: Callable[[str], None]) -> None:
+    """Creates or migrates it. One that is merely down does not stop the start."""
+    from warmroute.router.store.database import Database
+
+    name = config.store if isinstance(config.store, Path) else "in PostgreSQL"
+    try:
+        Database(config.store).close()
+    except StoreRefused as error:
+        raise UserError(f"cannot use the store {name}: {error}") from None
+    except StoreDown as error:
+        say(f"Named caches and stored responses must wait for the store {name}: {error}")
 
 
 def served_names(entry: ModelConfig) -> set[str]:

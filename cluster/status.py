@@ -1,6 +1,7 @@
 """`warmroute status`."""
 
 import json
+import os
 import urllib.error
 import urllib.request
 from http.client import HTTPException
@@ -10,18 +11,27 @@ import click
 from rich.console import Console
 from rich.table import Column, Table
 
+from warmroute.cluster import ADMIN_KEY_VARIABLE
 from warmroute.cluster.errors import UserError
 
 
-def get_json(url: str, timeout_s: float = 5) -> Any:
+class NotAllowed(OSError):
+    """The server wants a key, or another one."""
+
+
+def get_json(url: str, timeout_s: float = 5, key: str | None = None) -> Any:
     """Raises OSError, with a short cause, if the server does not answer with JSON."""
     # A proxy named in the environment is for the internet, not for a fleet's own servers.
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    request = urllib.request.Request(url)
+    if key:
+        request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:
-        with opener.open(url, timeout=timeout_s) as reply:
+        with opener.open(request, timeout=timeout_s) as reply:
             return json.load(reply)
     except urllib.error.HTTPError as error:
-        raise OSError(f"it answered {error.code} {error.reason}") from None
+        kind = NotAllowed if error.code in (401, 403) else OSError
+        raise kind(f"it answered {error.code} {error.reason}") from None
     except urllib.error.URLError as error:
         raise OSError(getattr(error.reason, "strerror", None) or error.reason) from None
     except (ValueError, HTTPException):
@@ -29,10 +39,16 @@ def get_json(url: str, timeout_s: float = 5) -> Any:
 
 
 def show_status(url: str, as_json: bool) -> None:
+    admin_key = os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
     try:
-        status = get_json(f"{url}/status")
+        status = get_json(f"{url}/status", key=admin_key)
         if not isinstance(status, dict) or not {"region", "models"} <= status.keys():
             raise OSError("another program answered")
+    except NotAllowed as error:
+        raise UserError(
+            f"{url} would not show its status ({error}). "
+            f"Set {ADMIN_KEY_VARIABLE} to the `admin_key` in its configuration."
+        ) from None
     except OSError as error:
         raise UserError(
             f"no warmroute is running at {url} ({error}). "
@@ -46,6 +62,8 @@ def show_status(url: str, as_json: bool) -> None:
     if not console.is_terminal:
         console.width = 200
     console.print(f"Region {status['region']} at {url}: {_readiness(status)}")
+    if status["store_problem"]:
+        console.print(f"The store cannot be used: {status['store_problem']}")
     for model in status["models"]:
         console.print(f"\n{model['name']}: {_readiness(model)}, {model['queued']} queued")
         for key in ("aliases", "adapters"):

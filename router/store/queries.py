@@ -24,6 +24,9 @@ from warmroute.router.store.tables import caches, responses, usage
 
 # So that removing a backlog does not hold up other writers.
 _PURGE_ROWS = 500
+# An earlier turn is renewed once this part of its lifetime has passed. Rewriting them all on every
+# turn would make a conversation's writes quadratic.
+_RENEWAL_STEP = 1 / 30
 _COUNTS = [field.name for field in fields(Tally)]
 
 
@@ -58,8 +61,12 @@ _turns = _turns.union_all(
 _in_conversation = and_(
     responses.c.tenant == bindparam("owner"), responses.c.id.in_(select(_turns.c.id))
 )
-_CONVERSATION = select(*_response_columns).where(_in_conversation)
-_RENEW = responses.update().where(_in_conversation).values(expires_s=bindparam("until_s"))
+_CONVERSATION = select(*_response_columns[:-1]).where(_in_conversation)
+_RENEW = (
+    responses.update()
+    .where(_in_conversation, responses.c.expires_s < bindparam("stale_s"))
+    .values(expires_s=bindparam("until_s"))
+)
 
 
 class Queries:
@@ -102,7 +109,10 @@ class Queries:
             for each in added:
                 if each.previous_id:
                     key = _key(each.tenant, each.previous_id)
-                    connection.execute(_RENEW, key | {"until_s": each.expires_s})
+                    stale_s = each.expires_s - (each.expires_s - key["now_s"]) * _RENEWAL_STEP
+                    connection.execute(
+                        _RENEW, key | {"until_s": each.expires_s, "stale_s": stale_s}
+                    )
             connection.execute(_ADD_RESPONSE, rows)
 
     def response(self, tenant: str, id: str) -> StoredResponse | None:

@@ -23,6 +23,8 @@ class StoredResponse:
     previous_id: str | None
     expires_s: float
     content: bytes = field(repr=False)
+    # What only a look-up of this one response needs. A conversation's turns come without it.
+    body: bytes = field(default=b"", repr=False)
 
 
 @dataclass(slots=True)

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import time
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from warmroute.router.errors import ApiError
 from warmroute.router.store.errors import StoreDown
@@ -59,6 +59,8 @@ class Store:
     async def close(self) -> None:
         self._closing.set()
         await self._upkeep
+        with suppress(ApiError):
+            await self._flush_usage()
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self._queries:
             self._queries.database.close()
@@ -85,17 +87,15 @@ class Store:
         return await self._call(lambda sql: sql.delete_cache(tenant, id))
 
     async def add_response(
-        self, tenant: str, id: str, previous_id: str | None, content: bytes
+        self, tenant: str, id: str, previous_id: str | None, content: bytes, body: bytes = b""
     ) -> None:
         """Also renews the turns before it. Responses that arrive during a commit share the next."""
         if self._next_batch is None:
             added: list[StoredResponse] = []
-            self._next_batch = added, asyncio.create_task(self._write_responses(added))
-            # Every client of a batch may have left by the time that it fails.
-            self._next_batch[1].add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._next_batch = added, _detached(self._write_responses(added))
         added, written = self._next_batch
         expires_s = time() + self._settings.response_lifetime_s
-        added.append(StoredResponse(tenant, id, previous_id, expires_s, content))
+        added.append(StoredResponse(tenant, id, previous_id, expires_s, content, body))
         await asyncio.shield(written)
 
     async def response(self, tenant: str, id: str) -> StoredResponse | None:
@@ -114,7 +114,7 @@ class Store:
 
     async def usage(self, since_s: float, until_s: float) -> list[HourOfUsage]:
         """The hours that begin in this period, oldest first."""
-        await self._write_usage()
+        await self._flush_usage()
         return await self._call(lambda sql: sql.usage(since_s, until_s))
 
     def _add_usage(self, key: tuple[str, str, int], tally: Tally) -> None:
@@ -122,13 +122,16 @@ class Store:
             self._usage[key] = Tally(requests=0)
         self._usage[key].add(tally)
 
+    async def _flush_usage(self) -> None:
+        # The write is never given up: it might still land, and a second one would count twice.
+        await self._in_time(asyncio.shield(_detached(self._write_usage())))
+
     async def _write_usage(self) -> None:
         async with self._writing_usage:
             taken, self._usage = self._usage, {}
             hours = [HourOfUsage(*key, tally) for key, tally in taken.items()]
             try:
                 if hours:
-                    # No time limit: a write that was given up on might still land, and count twice.
                     await self._run(lambda sql: sql.add_usage(hours))
             except ApiError:
                 for key, tally in taken.items():
@@ -145,15 +148,17 @@ class Store:
             more = False
             with suppress(ApiError):
                 more = await self._call(lambda sql: sql.purge())
+                await self._flush_usage()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), 0 if more else TICK_S)
-            with suppress(ApiError, TimeoutError):
-                await asyncio.wait_for(asyncio.shield(self._write_usage()), CALL_TIMEOUT_S)
 
     async def _call(self, work: Callable[["Queries"], _T]) -> _T:
+        return await self._in_time(self._run(work))
+
+    async def _in_time(self, waiting: Awaitable[_T]) -> _T:
         try:
             async with asyncio.timeout(CALL_TIMEOUT_S):
-                return await self._run(work)
+                return await waiting
         except TimeoutError:
             raise self._down(f"it did not answer in {CALL_TIMEOUT_S:g} s") from None
 
@@ -183,3 +188,10 @@ class Store:
         self.problem = cause
         message = "The store of named caches and responses is unavailable."
         return ApiError(503, message, code="store_unavailable", retry_after_s=TICK_S)
+
+
+def _detached(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task that may fail after all who waited for it have left."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task

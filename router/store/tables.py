@@ -68,6 +68,7 @@ responses = Table(
     Column("expires_s", Double, nullable=False, index=True),
     Column("spacer", Spacer, nullable=False, default=b""),
     Column("content", LargeBinary, nullable=False),
+    Column("body", LargeBinary, nullable=False),
 )
 
 usage = Table(

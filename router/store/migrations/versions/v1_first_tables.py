@@ -29,6 +29,7 @@ def upgrade() -> None:
         Column("expires_s", Double, nullable=False, index=True),
         Column("spacer", LargeBinary, nullable=False),
         Column("content", LargeBinary, nullable=False),
+        Column("body", LargeBinary, nullable=False),
     )
     counts = ("read_tokens", "written_tokens", "uncached_tokens", "output_tokens", "requests")
     op.create_table(

@@ -1,0 +1,156 @@
+"""Named caches: the store says which exist, and each router keeps a lease on every one."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from secrets import token_hex
+from time import time
+from typing import NoReturn
+
+from msgspec import Raw
+from msgspec.json import encode
+
+from warmroute.router.dialects import Marker, Request
+from warmroute.router.dialects.engine_request import chat_fields
+from warmroute.router.dialects.gemini.request import PREAMBLE, Fields, prompt_fields
+from warmroute.router.dialects.gemini.wire import top_level
+from warmroute.router.errors import ApiError
+from warmroute.router.gateway import Gateway
+from warmroute.router.prompt.prompt import TOOLS
+from warmroute.router.store import NamedCache, Store
+from warmroute.router.tenants import Tenant, Tenants
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "cachedContents/"
+# How soon a router learns of what another has created, changed or deleted.
+SYNC_S = 5.0
+# Re-warming waits in the queue behind everything that a user is waiting for.
+_LAST = 2**31 - 1
+
+
+class NamedCaches:
+    def __init__(self, gateway: Gateway, store: Store, tenants: Tenants) -> None:
+        self._gateway = gateway
+        self._store = store
+        self._tenants = tenants
+        # By id, each cache as it was when this router last asked for its lease.
+        self._leased: dict[str, NamedCache] = {}
+        self._changed = asyncio.Event()
+        self._syncing = asyncio.create_task(self._keep_in_sync())
+
+    async def close(self) -> None:
+        self._syncing.cancel()
+        await asyncio.wait([self._syncing])
+
+    async def create(
+        self, tenant: Tenant, model: str, display_name: str, expires_s: float, fields: Fields
+    ) -> NamedCache:
+        now_s = time()
+        cache = NamedCache(
+            tenant.name, token_hex(16), model, display_name, 0, now_s, now_s, expires_s
+        )
+        kept = {key: fields[key] for key in ("contents", *PREAMBLE) if key in fields}
+        content = encode(kept | {"model": model})
+        try:
+            # First, so that a cache which no engine would take is never stored.
+            cache = replace(cache, tokens=await self._warm(tenant, cache, content))
+            await self._store.add_cache(cache, content)
+        except BaseException:
+            self._end_lease(cache)
+            raise
+        self._leased[cache.id] = cache
+        return cache
+
+    async def get(self, tenant: Tenant, id: str) -> NamedCache:
+        return await self._store.cache(tenant.name, id) or _refuse()
+
+    async def page(self, tenant: Tenant, after_id: str, limit: int) -> list[NamedCache]:
+        return await self._store.caches(tenant.name, after_id, limit)
+
+    async def content(self, tenant: Tenant, id: str) -> dict[str, Raw]:
+        """The fields that the cache was made from, with `model`."""
+        return top_level(await self._store.cache_content(tenant.name, id) or _refuse())
+
+    async def set_expiry(self, tenant: Tenant, id: str, expires_s: float) -> NamedCache:
+        cache = await self._store.set_cache_expiry(tenant.name, id, expires_s) or _refuse()
+        self._changed.set()
+        return cache
+
+    async def delete(self, tenant: Tenant, id: str) -> None:
+        if not await self._store.delete_cache(tenant.name, id):
+            _refuse()
+        if cache := self._leased.pop(id, None):
+            self._end_lease(cache)
+
+    async def _keep_in_sync(self) -> None:
+        while True:
+            self._changed.clear()
+            with suppress(ApiError):  # The store logs its own trouble.
+                await self._sync()
+            # After a restart, the caches should not wait long for a fleet that is still joining.
+            wait_s = SYNC_S if self._gateway.fleet.ready else SYNC_S / 10
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), wait_s)
+
+    async def _sync(self) -> None:
+        # Taken first: a cache that is created during the query is not a deleted one.
+        known = set(self._leased)
+        live = await self._store.all_caches()
+        for id in known - {cache.id for cache in live}:
+            if gone := self._leased.pop(id, None):
+                self._end_lease(gone)
+        for cache in live:
+            leased, model = self._leased.get(cache.id), self._gateway.fleet.models.get(cache.model)
+            if leased != cache and model and model.pool.ready:
+                await self._rewarm(cache)
+
+    async def _rewarm(self, cache: NamedCache) -> None:
+        tenant = self._tenants.named(cache.tenant)
+        content = tenant and await self._store.cache_content(cache.tenant, cache.id)
+        if not (tenant and content):
+            return
+        try:
+            await self._warm(tenant, cache, content, _LAST)
+        except ApiError as error:
+            if error.status == 429 or error.status >= 500:
+                return  # The next round tries again.
+            logger.warning("%s%s cannot be warmed: status %d", PREFIX, cache.id, error.status)
+        self._leased[cache.id] = cache
+
+    async def _warm(
+        self, tenant: Tenant, cache: NamedCache, content: bytes, priority: int = 0
+    ) -> int:
+        """Returns the tokens that the cache holds."""
+        chat = prompt_fields(top_level(content))
+        messages = chat["messages"]
+        if not (messages or "tools" in chat):
+            raise ApiError(400, "A cache needs `contents`, `systemInstruction` or `tools`.")
+        last, part = len(messages) - 1 if messages else TOOLS, None
+        if messages and messages[-1]["role"] == "user":
+            # A request's own parts will join this message, so its end is not part of the prefix.
+            part = len(messages[-1]["content"]) - 1
+        else:
+            messages.append({"role": "user", "content": ""})  # Many templates need one.
+        marker = Marker(max(cache.expires_s - time(), 0), last, part, PREFIX + cache.id)
+        request = Request(
+            "chat",
+            cache.model,
+            chat_fields(chat, streams=False),
+            len(content),
+            priority=priority,
+            markers=[marker],
+            conversation=cache.id.encode(),
+        )
+        exchange = await self._gateway.prewarm(tenant, request)
+        assert exchange.usage
+        return exchange.marked_tokens[0] or exchange.usage.prompt_tokens
+
+    def _end_lease(self, cache: NamedCache) -> None:
+        if model := self._gateway.fleet.models.get(cache.model):
+            model.pool.dispatcher.scheduler.end_lease(PREFIX + cache.id)
+
+
+def _refuse() -> NoReturn:
+    raise ApiError(403, "The cached content has expired, does not exist, or is not this key's.")

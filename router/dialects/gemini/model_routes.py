@@ -1,0 +1,113 @@
+"""The `models` resource: listing, generating and counting."""
+
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from msgspec import Struct
+
+from warmroute.router.dialects import Request
+from warmroute.router.dialects.engine_request import Name, chat_fields
+from warmroute.router.dialects.gemini.caches import PREFIX, NamedCaches
+from warmroute.router.dialects.gemini.reply import GeminiReply
+from warmroute.router.dialects.gemini.request import Fields, translate
+from warmroute.router.dialects.gemini.wire import VERSIONS, Object, error_body, picked, top_level
+from warmroute.router.errors import ApiError
+from warmroute.router.fleet import Fleet
+from warmroute.router.routes import Route, Visit
+
+_METHODS = ("generateContent", "streamGenerateContent", "countTokens", "createCachedContent")
+
+
+class _Cached(Struct):
+    cached_content: Name | None = None
+
+
+class _Model(Struct):
+    model: str
+
+
+def _cache_id(fields: Fields) -> str | None:
+    name = picked(_Cached, fields).cached_content if "cached_content" in fields else None
+    return name.removeprefix(PREFIX) if name else None
+
+
+async def _read(
+    caches: NamedCaches, visit: Visit, fields: Fields, streams: bool
+) -> tuple[Request, bool]:
+    """The request, and whether its reply shows thoughts."""
+    name, cache = visit.parameters["model"], None
+    model = visit.find(name)
+    if cache_id := _cache_id(fields):
+        cache = await caches.content(visit.tenant, cache_id)
+        made_for = picked(_Model, cache).model
+        if visit.gateway.fleet.models.get(made_for) != model:
+            raise ApiError(400, f"The cached content is for `{made_for}`, not `{name}`.")
+    translated = translate(fields, cache)
+    chat = chat_fields(translated.chat, streams)
+    held_bytes = sum(map(len, chat.values()))
+    request = Request("chat", name, chat, held_bytes, streams)
+    request.conversation = cache_id.encode() if cache_id else None
+    return request, translated.shows_thoughts
+
+
+async def _generate(caches: NamedCaches, streams: bool, visit: Visit) -> None:
+    request, shows_thoughts = await _read(caches, visit, top_level(visit.body), streams)
+    as_events = streams and visit.query.get("alt") == "sse"
+    await visit.generate(request, GeminiReply(visit.parameters["model"], shows_thoughts, as_events))
+
+
+async def _count(caches: NamedCaches, visit: Visit) -> None:
+    fields = top_level(visit.body)
+    if "generate_content_request" in fields:
+        fields = top_level(fields["generate_content_request"])
+    request, _ = await _read(caches, visit, fields, streams=False)
+    counts = {"totalTokens": await visit.gateway.count(visit.tenant, request)}
+    if cache_id := _cache_id(fields):
+        counts["cachedContentTokenCount"] = (await caches.get(visit.tenant, cache_id)).tokens
+    await visit.respond(counts)
+
+
+async def _refuse(visit: Visit) -> None:
+    raise ApiError(404, f"The method `{visit.parameters['method']}` is not served.")
+
+
+async def _list(visit: Visit) -> None:
+    fleet = visit.gateway.fleet
+    await visit.respond({"models": [_shown(fleet, name) for name in fleet.models]})
+
+
+async def _get(visit: Visit) -> None:
+    await visit.respond(_shown(visit.gateway.fleet, visit.parameters["model"]))
+
+
+def _shown(fleet: Fleet, name: str) -> Object:
+    context_tokens = fleet.find(name).pool.context_tokens
+    return {
+        "name": f"models/{name}",
+        "displayName": name,
+        "inputTokenLimit": context_tokens,
+        "outputTokenLimit": context_tokens,
+        "supportedGenerationMethods": _METHODS,
+    }
+
+
+def model_routes(caches: NamedCaches) -> list[Route]:
+    calls: dict[str, Callable[[Visit], Awaitable[None]]] = {
+        "generateContent": partial(_generate, caches, False),
+        "streamGenerateContent": partial(_generate, caches, True),
+        "countTokens": partial(_count, caches),
+        "(?P<method>[a-zA-Z]+)": _refuse,
+    }
+    one = "/models/(?P<model>.+)"
+    return [
+        *(
+            Route("POST", re.compile(f"{VERSIONS}{one}:{method}"), call, error_body)
+            for method, call in calls.items()
+        ),
+        Route("GET", "/v1beta/models", _list, error_body),
+        Route("GET", re.compile("/v1beta" + one), _get, error_body),
+        # The other dialects have these two paths as well.
+        Route("GET", "/v1/models", _list, error_body, header=b"x-goog-api-key"),
+        Route("GET", re.compile("/v1" + one), _get, error_body, header=b"x-goog-api-key"),
+    ]

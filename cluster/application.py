@@ -6,9 +6,9 @@ A deployment each keeps a worker's name, and so its place on the ring, when its 
 import asyncio
 import logging
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,10 @@ from ray.serve.handle import DeploymentHandle
 
 from warmroute.cluster import logs, ray_internals
 from warmroute.cluster.config import Config, ModelConfig
+from warmroute.cluster.deployments import APPLICATION, WORKER_PREFIX
 from warmroute.cluster.engines import launch
-from warmroute.router.core.job import QueueLimits
+from warmroute.cluster.roster import Roster
+from warmroute.router.core.job import QueueLimits, Upkeep
 from warmroute.router.store import StoreSettings
 from warmroute.router.tenants import TenantSettings, TenantsSettings
 from warmroute.workers.agent import run_agents
@@ -32,6 +34,52 @@ _COMMON_OPTIONS: dict[str, Any] = {
     # Serve learns that a replica has died only when it checks.
     "health_check_period_s": 1,
 }
+# How long a worker that is being stopped may take over its drain, before Serve kills it.
+_MAX_DRAIN_S = 1800
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that the application is built from, but for its roster."""
+
+    config: Config
+    chat_templates: Mapping[str, str]
+    log_folder: Path
+
+    def deploy(self, roster: Roster) -> None:
+        """Has Serve start and stop what differs from the last roster. It does not wait for that."""
+        engines = roster.workers(self.config)
+        on_cpu = sum(getattr(engine, "engine", None) == "torch" for engine in engines.values())
+        cpu_threads = max(1, (os.cpu_count() or 1) // max(1, on_cpu))
+        workers = [
+            ray_internals.versioned(serve.deployment(WorkerReplica), roster.versions.get(name, 0))
+            .options(
+                name=WORKER_PREFIX + name,
+                ray_actor_options=_actor_options(0 if isinstance(engine, str) else engine.gpus),
+                graceful_shutdown_timeout_s=_MAX_DRAIN_S,
+                # Serve would otherwise begin by waiting 2 s for requests that never come its way.
+                graceful_shutdown_wait_loop_s=0,
+                **_COMMON_OPTIONS,
+            )
+            .bind(name, engine, cpu_threads, self.log_folder)
+            for name, engine in engines.items()
+        ]
+        router = ray_internals.versioned(serve.deployment(RouterReplica), 0).options(
+            name="router",
+            ray_actor_options=_actor_options(0),
+            user_config=roster.model_dump(),
+            **_COMMON_OPTIONS,
+        )
+        serve.run_many(
+            [serve.RunTarget(router.bind(self, workers), name=APPLICATION)],
+            wait_for_ingress_deployment_creation=False,
+            wait_for_applications_running=False,
+        )
+
+
+def _actor_options(gpus: int) -> dict[str, Any]:
+    # Without a runtime_env, each takes the deployer's, and would be replaced when that differs.
+    return {"num_cpus": 0, "num_gpus": gpus, "runtime_env": {}}
 
 
 class WorkerReplica:
@@ -60,6 +108,9 @@ class WorkerReplica:
 
     async def __del__(self) -> None:
         if hasattr(self, "_stack"):
+            # Serve has told the routers, which let go once they have drained the worker.
+            for agent in self._agents:
+                await agent.released()
             await self._stack.aclose()
 
     async def _end_with_engine(self, wait: Any) -> None:
@@ -71,37 +122,44 @@ class WorkerReplica:
 @serve.ingress()
 class RouterReplica:
     async def __init__(  # type: ignore[misc]
-        self,
-        config: Config,
-        chat_templates: Mapping[str, str],
-        log_folder: Path,
-        workers: Sequence[DeploymentHandle[Any]],
+        self, blueprint: Blueprint, workers: Sequence[DeploymentHandle[Any]]
     ) -> None:
+        """Being given `workers` is what makes them part of the application."""
         # Imported here so that the driver and the workers do not pay for it.
+        from warmroute.cluster.scaling import Scaling
         from warmroute.router.app import Router, RouterSettings
 
-        logs.write_to(log_folder, "router")
+        config = self._config = blueprint.config
+        logs.write_to(blueprint.log_folder, "router")
         ray_internals.keep_replica_on_loopback()
         settings = RouterSettings(
             region=config.region,
             max_body_bytes=int(config.max_body_bytes),
             queue=QueueLimits(config.queue.max_wait_s, int(config.queue.max_bytes)),
-            chat_templates=chat_templates,
+            upkeep=Upkeep(**config.upkeep.model_dump()),
+            chat_templates=blueprint.chat_templates,
             min_lease_tokens=config.min_lease_tokens,
             tenants=tenants_settings(config),
             store=StoreSettings(config.store, config.keep_responses_days * 86400),
         )
         self._router = Router(settings)
-        await self._router.start()
+        self._scaling = Scaling(config, blueprint.deploy)
+        await self._router.start(self._scaling.routes)
         ray_internals.listen_without_proxy(self._router)
-        self._stop_following = ray_internals.follow_replicas(workers, self._set_agents)
+        self._follower = ray_internals.ReplicaFollower(APPLICATION, self._set_agents)
+
+    async def reconfigure(self, user_config: dict[str, Any]) -> None:
+        """Serve calls this after the constructor, and with each new roster."""
+        roster = Roster.model_validate(user_config)
+        self._scaling.adopt(roster)
+        self._follower.follow([WORKER_PREFIX + name for name in roster.workers(self._config)])
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._router
 
     async def __del__(self) -> None:
-        if hasattr(self, "_stop_following"):
-            self._stop_following()
+        if hasattr(self, "_follower"):
+            self._follower.stop()
             await self._router.close()
 
     def _set_agents(self, replicas: list[dict[str, Any]]) -> None:
@@ -126,44 +184,3 @@ def tenants_settings(config: Config) -> TenantsSettings:
         for tenant in config.tenants
     ]
     return TenantsSettings(tenants, config.secret.get_secret_value(), admin_key)
-
-
-def plan_workers(config: Config) -> dict[str, ModelConfig | str]:
-    """Each worker's name, with what it launches or the URL that it attaches to."""
-    workers: dict[str, ModelConfig | str] = {}
-
-    def add(wanted: str, engine: ModelConfig | str) -> None:
-        # A name goes into a reply header, a file's name and a deployment's.
-        name = re.sub(r"[^A-Za-z0-9.:_-]+", "-", wanted)[-80:]
-        workers[f"{name}-{len(workers)}" if name in workers else name] = engine
-
-    for entry in config.models:
-        for url in entry.attach:
-            add(url.partition("://")[2], url)
-        for index in range(entry.workers):
-            add(f"{Path(entry.name).name}-{index}", entry)
-    return workers
-
-
-def build_application(
-    config: Config, chat_templates: Mapping[str, str], log_folder: Path
-) -> serve.Application:
-    on_cpu = sum(entry.workers for entry in config.models if entry.engine == "torch")
-    cpu_threads = max(1, (os.cpu_count() or 1) // max(1, on_cpu))
-    workers = [
-        serve.deployment(WorkerReplica)
-        .options(
-            name=f"worker-{name}",
-            ray_actor_options={
-                "num_cpus": 0,
-                "num_gpus": 0 if isinstance(engine, str) else engine.gpus,
-            },
-            **_COMMON_OPTIONS,
-        )
-        .bind(name, engine, cpu_threads, log_folder)
-        for name, engine in plan_workers(config).items()
-    ]
-    router = serve.deployment(RouterReplica).options(
-        name="router", ray_actor_options={"num_cpus": 0}, **_COMMON_OPTIONS
-    )
-    return router.bind(config, chat_templates, log_folder, workers)

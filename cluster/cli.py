@@ -5,8 +5,11 @@ from typing import Any
 
 import click
 
-from warmroute.cluster import DEFAULT_MODEL, DEFAULT_PORT, router_url
+from warmroute.cluster import DEFAULT_MODEL, DEFAULT_PORT
 from warmroute.cluster.bench_command import bench
+from warmroute.cluster.client import Admin, admin_command
+from warmroute.cluster.lease_commands import leases, prewarm
+from warmroute.cluster.worker_commands import drain, restart, resume, scale
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -47,18 +50,14 @@ def up(config_path: Path | None, attach: tuple[str, ...], **options: Any) -> Non
     raise SystemExit(supervise("warmroute.cluster.driver", config, ray_environment(config)))
 
 
-@main.command()
-@click.option("--port", type=click.IntRange(1, 65535), default=DEFAULT_PORT, show_default=True)
-@click.option("--host", default="127.0.0.1", show_default=True)
+@admin_command
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
-def status(port: int, host: str, as_json: bool) -> None:
-    """Show a running router's models and workers.
-
-    If the router has an admin key, put it in WARMROUTE_ADMIN_KEY.
-    """
+def status(admin: Admin, as_json: bool) -> None:
+    """Show a running router's models and workers."""
     from warmroute.cluster.status import show_status
 
-    show_status(router_url(host, port), as_json)
+    show_status(admin, as_json)
 
 
-main.add_command(bench)
+for command in (bench, status, prewarm, leases, drain, resume, restart, scale):
+    main.add_command(command)

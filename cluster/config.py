@@ -31,7 +31,7 @@ from pydantic import (
 
 from warmroute.cluster import DEFAULT_MODEL, DEFAULT_PORT, machine, router_url
 from warmroute.cluster.data_folder import MIN_SECRET_CHARACTERS, default_store
-from warmroute.router.core.job import QueueLimits
+from warmroute.router.core.job import QueueLimits, Upkeep
 from warmroute.workers.engine.profile import DEFAULT_PROFILE, PROFILES, Profile
 
 MAX_WORKERS = 256
@@ -43,6 +43,7 @@ ENGINE_KEYS = {
     "tensor_parallel": "vllm",
     "adapters": "vllm",
     "vllm_args": "vllm",
+    "kv_transfer": "vllm",
     "profile": "sim",
 }
 ATTACH_KEYS = {"attach", "model", "chat_template"}
@@ -225,6 +226,12 @@ class QueueConfig(Section):
     max_bytes: Size = ByteSize(QueueLimits().max_bytes)
 
 
+class UpkeepConfig(Section):
+    enabled: bool = Upkeep().enabled
+    lease_share: Annotated[float, Field(ge=0, le=0.9)] = Upkeep().lease_share
+    time_share: Annotated[float, Field(ge=0.001, le=1)] = Upkeep().time_share
+
+
 class TenantConfig(Section):
     name: Name
     keys: Annotated[list[Secret], BeforeValidator(_as_list), Field(min_length=1)]
@@ -252,6 +259,7 @@ class ModelConfig(Section):
     cache_tokens: PositiveInt | None = None
     context_tokens: PositiveInt | None = None
     block_size: PositiveInt | None = None
+    kv_transfer: bool = False
     vllm_args: Annotated[list[str], BeforeValidator(_as_arguments)] = []
     profile: Annotated[Profile, BeforeValidator(_profile)] = PROFILES[DEFAULT_PROFILE]
     attach: Annotated[
@@ -300,6 +308,7 @@ class Config(Section):
     port: Annotated[int, Field(ge=1, le=65535)] = DEFAULT_PORT
     max_body_bytes: Size = ByteSize(32 << 20)
     queue: QueueConfig = QueueConfig()
+    upkeep: UpkeepConfig = UpkeepConfig()
     min_lease_tokens: Annotated[int, Field(ge=0)] = 512
     tenants: list[TenantConfig] = []
     admin_key: Secret | None = None

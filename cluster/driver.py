@@ -16,12 +16,14 @@ import psutil
 from pydantic import SecretStr
 
 from warmroute.cluster import ADMIN_KEY_VARIABLE, DEFAULT_PORT, preflight
+from warmroute.cluster.client import get_json
 from warmroute.cluster.config import Config
 from warmroute.cluster.data_folder import kept_secret
+from warmroute.cluster.deployments import APPLICATION, start_failures
 from warmroute.cluster.errors import UserError
 from warmroute.cluster.local_ray import start_ray
 from warmroute.cluster.logs import LogFollower
-from warmroute.cluster.status import get_json
+from warmroute.cluster.roster import Roster
 from warmroute.cluster.supervisor import join_supervisor, leave
 
 _PROGRESS_EVERY_S = 10
@@ -75,7 +77,7 @@ class Driver:
         """Returns the router's status, once every worker serves."""
         from ray import serve
 
-        from warmroute.cluster.application import build_application, plan_workers
+        from warmroute.cluster.application import Blueprint
 
         for entry in self._config.models:
             if entry.attach:
@@ -83,17 +85,13 @@ class Driver:
             else:
                 workers = "worker" if entry.workers == 1 else "workers"
                 self._say(f"Starting {entry.workers} {entry.engine} {workers} for {entry.name}")
-        application = build_application(self._config, chat_templates, self._log_folder)
-        serve.run_many(
-            [serve.RunTarget(application, name="warmroute")],
-            wait_for_ingress_deployment_creation=False,
-            wait_for_applications_running=False,
-        )
-        names = plan_workers(self._config).keys()
+        roster = Roster.of(self._config)
+        Blueprint(self._config, chat_templates, self._log_folder).deploy(roster)
+        names = roster.workers(self._config).keys()
         progress_at_s = time.monotonic() + _PROGRESS_EVERY_S
         while True:
             time.sleep(0.2)
-            overview = serve.status().applications["warmroute"]
+            overview = serve.status().applications[APPLICATION]
             status = self._look()
             if overview.status == "DEPLOY_FAILED":
                 raise UserError(_deploy_failure(overview))
@@ -166,11 +164,8 @@ class Driver:
 
 
 def _deploy_failure(overview: Any) -> str:
-    """The cause that a replica gave, without Serve's traceback around it."""
-    for name, deployment in overview.deployments.items():
-        if deployment.status == "DEPLOY_FAILED":
-            cause = deployment.message.rpartition("EngineError: ")[2]
-            return f"{name.removeprefix('worker-')} did not start: {cause.strip()}"
+    for name, cause in start_failures(overview).items():
+        return f"{name} did not start: {cause}"
     return str(overview.message)
 
 

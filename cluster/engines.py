@@ -26,6 +26,7 @@ def vllm_settings(entry: ModelConfig) -> VllmSettings:
         context_tokens=entry.context_tokens,
         chat_template=entry.chat_template,
         adapters=entry.adapters,
+        kv_transfer=entry.kv_transfer,
         extra_arguments=[*arguments, *entry.vllm_args],
     )
 

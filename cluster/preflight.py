@@ -2,13 +2,13 @@
 
 import errno
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from warmroute.cluster import machine
+from warmroute.cluster.client import get_json
 from warmroute.cluster.config import Config, ModelConfig
 from warmroute.cluster.errors import UserError
-from warmroute.cluster.status import get_json
 from warmroute.router.store.errors import StoreDown, StoreRefused
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -26,12 +26,11 @@ def check_machine(config: Config) -> None:
                 f"  {machine.install_command(entry.engine)}\n"
                 "or try warmroute without a model, with --engine sim."
             )
-    wanted = sum(entry.gpus * entry.workers for entry in config.models)
-    if wanted and wanted > machine.gpu_count():
-        raise UserError(
-            f"too few GPUs: the workers need {wanted}, and this machine has {machine.gpu_count()}. "
-            "Lower `workers`, `gpus` or `tensor_parallel`."
-        )
+        if entry.kv_transfer and not machine.is_installed("nixl"):
+            raise UserError(
+                f"`kv_transfer` needs NIXL. Install it with\n  {machine.install_command('nixl')}"
+            )
+    check_gpus(config, [entry.workers for entry in config.models], machine.gpu_count)
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
         socket.create_server((config.host, config.port), family=family).close()
@@ -39,6 +38,16 @@ def check_machine(config: Config) -> None:
         if error.errno == errno.EADDRINUSE:
             raise UserError(f"port {config.port} is in use; choose another with --port") from None
         raise UserError(f"cannot listen at {config.url}: {error.strerror}") from None
+
+
+def check_gpus(config: Config, counts: Sequence[int], gpu_count: Callable[[], int]) -> None:
+    """`counts` are the workers of each entry of `models`."""
+    wanted = sum(entry.gpus * count for entry, count in zip(config.models, counts, strict=True))
+    if wanted and wanted > gpu_count():
+        raise UserError(
+            f"too few GPUs: the workers need {wanted}, and this machine has {gpu_count()}. "
+            "Lower `workers`, `gpus` or `tensor_parallel`."
+        )
 
 
 def check_store(config: Config, say: Callable[[str], None]) -> None:

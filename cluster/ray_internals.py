@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -69,26 +69,50 @@ def listen_without_proxy(app: Any) -> None:
     vars(replica)["start_asgi_http_server"] = start_server
 
 
-def follow_replicas(
-    handles: Sequence[Any], on_change: Callable[[list[dict[str, Any]]], None]
-) -> Callable[[], None]:
+def versioned(deployment: Any, version: int) -> Any:
+    """Serve replaces a deployment's replicas at every deploy, unless its version is the same."""
+    return deployment.options(version=str(version), _internal=True)
+
+
+class ReplicaFollower:
     """Calls `on_change` with the running replicas' metadata whenever Serve's controller says that
-    they have changed. Returns the function that stops it."""
-    from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
-    from ray.serve.context import _get_global_client
+    they have changed."""
 
-    running: dict[Any, Any] = {}
+    def __init__(self, application: str, on_change: Callable[[list[dict[str, Any]]], None]) -> None:
+        self._application = application
+        self._on_change = on_change
+        self._running: dict[str, Any] = {}
+        self._poller: Any = None
 
-    def update(key: Any, targets: Any) -> None:
-        running[key] = targets.running_replicas
-        on_change([info.replica_metadata for infos in running.values() for info in infos])
+    def follow(self, deployments: Collection[str]) -> None:
+        from ray.serve._private.common import DeploymentID
+        from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
+        from ray.serve.context import _get_global_client
 
-    keys = [(LongPollNamespace.DEPLOYMENT_TARGETS, handle.deployment_id) for handle in handles]
-    client = _get_global_client()
-    assert client is not None
-    return LongPollClient(
-        client._controller,
-        {key: functools.partial(update, key) for key in keys},
-        asyncio.get_running_loop(),
-        client_id="warmroute",
-    ).stop
+        # A poller would notice a new key only when its current poll ends.
+        self.stop()
+        self._running = {name: self._running.get(name, ()) for name in deployments}
+        self._announce()
+        client = _get_global_client()
+        assert client is not None
+        listeners: dict[Any, Any] = {
+            (LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(name, self._application)): (
+                functools.partial(self._update, name)
+            )
+            for name in deployments
+        }
+        loop = asyncio.get_running_loop()
+        self._poller = LongPollClient(client._controller, listeners, loop, client_id="warmroute")
+
+    def stop(self) -> None:
+        if self._poller:
+            self._poller.stop()
+
+    def _update(self, deployment: str, targets: Any) -> None:
+        if deployment in self._running:
+            self._running[deployment] = targets.running_replicas
+            self._announce()
+
+    def _announce(self) -> None:
+        running = self._running.values()
+        self._on_change([info.replica_metadata for infos in running for info in infos])

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any
+from itertools import takewhile
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Raw
@@ -17,6 +18,7 @@ from warmroute.router.dialects import TOOLS, Marker, Reply, Request
 from warmroute.router.dialects.engine_request import decode
 from warmroute.router.dialects.openai import error_body
 from warmroute.router.errors import ApiError
+from warmroute.router.prompt.messages import INSTRUCTION_ROLES
 from warmroute.router.routes import Route, Visit
 from warmroute.router.tenants import Tenants
 from warmroute.router.tenants.access import DEFAULT_TENANT
@@ -66,18 +68,25 @@ class _Prewarm(Visit):
 
 
 def _marked(request: Request, lifetime_s: float) -> Request:
-    """With its own markers, or else with one at its end."""
-    messages: list[Raw] = []
-    fields: dict[str, Any] = dict(request.fields)
+    """With its own markers, or else with one at its end and one after its instructions.
+
+    Only a hit on all of a lease renews it, and later requests may share only the instructions.
+    """
+    fields, ends = dict(request.fields), {0}
     if request.kind == "chat":
         messages = decode(_ITEMS, fields.get("messages", b"[]"), "messages")
-        if not messages and "tools" not in fields:
+        roles = [decode(_MESSAGE, message, "messages").role for message in messages]
+        instructions = len(list(takewhile(INSTRUCTION_ROLES.__contains__, roles)))
+        ends = {count - 1 for count in (instructions, len(messages)) if count}
+        if not instructions and "tools" in fields:
+            ends.add(TOOLS)
+        if not ends:
             raise ApiError(400, "The request has no messages and no tools to prewarm.")
         # Many templates refuse a system prompt that no user follows.
-        if all(decode(_MESSAGE, each, "messages").role != "user" for each in messages):
+        if "user" not in roles:
             fields["messages"] = Raw(encode([*messages, _EMPTY_QUESTION]))
-    markers = request.markers or [Marker(lifetime_s, len(messages) - 1 if messages else TOOLS)]
-    markers = [replace(marker, lifetime_s=lifetime_s) for marker in markers]
+    own = [replace(marker, lifetime_s=lifetime_s) for marker in request.markers]
+    markers = own or [Marker(lifetime_s, end) for end in sorted(ends)]
     return replace(request, fields=fields, markers=markers)
 
 

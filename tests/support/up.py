@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from openai import OpenAI
 
-from warmroute.cluster.status import get_json
+from warmroute.cluster.client import get_json
 
 
 def wait_until(condition, wait_s=120):

@@ -19,6 +19,7 @@ from warmroute.router.metrics import Metrics
 from warmroute.router.outlet import Outlet
 from warmroute.router.prompt import Prompt, PromptError, PromptReader
 from warmroute.router.tenants import Tenant
+from warmroute.router.tenants.media import with_own_media
 
 
 @dataclass(slots=True)
@@ -84,6 +85,8 @@ class Gateway:
     async def _read(self, model: Model, salt: str | None, request: Request) -> Prompt:
         pool, adapter = model
         seed = digest.seed(pool.name, adapter, salt)
+        if salt:
+            request.fields = with_own_media(request.fields, salt)
         if request.kind is None:
             no_digests = dict.fromkeys(pool.block_sizes, ())
             # Nothing is known to be cached, so any home will do.

@@ -237,3 +237,13 @@ async def test_generations_go_on_while_the_store_is_down(keyed_fleet, tmp_path):
     reply, _ = await call(fleet, "a", "POST", "/v1/responses", APIS["responses"].body("Hello"))
     assert reply.status == 503
     assert json.loads((await call(fleet, "admin", "GET", "/status"))[1])["store_problem"]
+
+
+async def test_two_tenants_names_for_an_image_never_meet(keyed_fleet):
+    fleet = await keyed_fleet()
+    tap, names = (await fleet.add_worker("w0")).tap, []
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}, "uuid": "one"}
+    for tenant in "aab":
+        await call(fleet, tenant, "POST", CHAT, chat([image]))
+        names.append(tap.last_body["messages"][0]["content"][0]["uuid"])
+    assert names[0] == names[1] != names[2]

@@ -2,7 +2,8 @@
 
 All get the same requests, one at a time, in front of engines that do no work. An unseen prompt
 shares no message with any before it. A follow-up repeats a conversation and adds 1 KB. Chunks
-are measured on 100 streams at once, of 100 tokens a second. Linux only.
+are measured on 100 streams at once, of 100 tokens a second. A last table has the cost of
+the same chats in each of warmroute's dialects. Linux only.
 """
 
 import asyncio
@@ -22,7 +23,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from warmroute.benchmarks.local_fleet import LocalFleet, local_fleet
-from warmroute.benchmarks.overhead_cases import CASES, Case, ChatWriter
+from warmroute.benchmarks.overhead_cases import CASES, Case, ChatWriter, Post
+from warmroute.benchmarks.overhead_dialects import DIALECTS
 from warmroute.benchmarks.peer_programs import PROGRAMS, peer_program
 from warmroute.benchmarks.stub_engine import run_stub
 
@@ -85,17 +87,48 @@ async def run_targets(
         yield targets
 
 
-async def _ask(session: aiohttp.ClientSession, url: str, body: bytes, case: Case) -> float:
+async def _ask(session: aiohttp.ClientSession, url: str, post: Post, case: Case) -> float:
     """The time to the reply's first bytes."""
     headers = {"Content-Type": "application/json"}
     started_s = time.perf_counter()
-    async with session.post(f"{url}/v1/chat/completions", data=body, headers=headers) as reply:
+    async with session.post(url + post.path, data=post.body, headers=headers) as reply:
         data = await reply.content.readany()
         first_s = time.perf_counter() - started_s
         data += await reply.content.read()
-    if data.count(b'" word"') != case.output_tokens:
+    # Responses repeats the text at the end.
+    if reply.status != 200 or data.count(b'" word"') < case.output_tokens:
         raise click.ClickException(f"{url} answered {reply.status}: {data[:500]!r}")
     return first_s
+
+
+async def _round(
+    session: aiohttp.ClientSession, target: Target, case: Case, posts: tuple[list[Post], list[Post]]
+) -> tuple[dict[str, float], float]:
+    """CPU time by column for each request or chunk, and the median latency."""
+    earlier, measured = posts
+    for post in earlier:
+        await _ask(session, target.url, post, case)
+    await asyncio.sleep(_SETTLE_S)
+    before_s = target.cpu_s()
+    asks = (_ask(session, target.url, post, case) for post in measured)
+    times_s = await asyncio.gather(*asks) if case.per_chunk else [await ask for ask in asks]
+    await asyncio.sleep(_SETTLE_S)
+    units = len(measured) * case.output_tokens
+    cpu_s = {name: (after_s - before_s[name]) / units for name, after_s in target.cpu_s().items()}
+    return cpu_s, statistics.median(times_s)
+
+
+async def measure_dialects(
+    target: Target, column: str, writer: ChatWriter, cases: Sequence[Case], rounds: int
+) -> Figures:
+    """One of the target's columns of CPU time, by dialect. Dialects take turns in each round."""
+    cpu: Figures = defaultdict(lambda: defaultdict(list))
+    async with aiohttp.ClientSession() as session:
+        for case in [*cases] * rounds:
+            for dialect in DIALECTS:
+                cpu_s, _ = await _round(session, target, case, writer.round(case, dialect))
+                cpu[case.title][dialect].append(cpu_s[column])
+    return cpu
 
 
 async def measure(
@@ -106,22 +139,13 @@ async def measure(
     latency: Figures = defaultdict(lambda: defaultdict(list))
     async with aiohttp.ClientSession() as session:
         for case in [*cases] * rounds:
-            earlier, bodies = writer.round(case)
+            posts = writer.round(case)
             for target in targets:
-                for body in earlier:
-                    await _ask(session, target.url, body, case)
-                await asyncio.sleep(_SETTLE_S)
-                before_s = target.cpu_s()
-                asks = (_ask(session, target.url, body, case) for body in bodies)
-                if case.per_chunk:
-                    await asyncio.gather(*asks)
-                else:
-                    times_s = [await ask for ask in asks]
-                    latency[case.title][target.name].append(statistics.median(times_s))
-                await asyncio.sleep(_SETTLE_S)
-                for column, after_s in target.cpu_s().items():
-                    units = len(bodies) * case.output_tokens
-                    cpu[case.title][column].append((after_s - before_s[column]) / units)
+                cpu_s, latency_s = await _round(session, target, case, posts)
+                if not case.per_chunk:
+                    latency[case.title][target.name].append(latency_s)
+                for column, each_s in cpu_s.items():
+                    cpu[case.title][column].append(each_s)
     for columns in latency.values():
         direct_s = statistics.median(columns.pop(DIRECT))
         for name in columns:
@@ -160,13 +184,16 @@ def main(names: Sequence[str], rounds: int, chat_template: Path | None) -> None:
     writer = ChatWriter(MODEL, chat_template.read_text("utf-8-sig") if chat_template else None)
     arguments = [f"--chat-template={chat_template}"] if chat_template else []
 
-    async def run() -> tuple[Figures, Figures, dict[str, float]]:
+    async def run() -> tuple[Figures, Figures, dict[str, float], Figures]:
         async with run_targets(writer, list(PROGRAMS), arguments) as targets:
             await measure(targets, writer, [CASES["1k"]], rounds=1)  # To warm them up.
             cases = [CASES[name] for name in names]
-            return *await measure(targets, writer, cases, rounds), await _idle_shares(targets)
+            figures = await measure(targets, writer, cases, rounds)
+            idle = await _idle_shares(targets)
+            ours = next(target for target in targets if target.name == OURS)
+            return *figures, idle, await measure_dialects(ours, REPLICA, writer, cases, rounds)
 
-    cpu, latency, idle = uvloop.run(run())
+    cpu, latency, idle, dialects = uvloop.run(run())
     console = Console()
     console.print(_table(f"CPU time in µs, median of {rounds} rounds", cpu))
     console.print(
@@ -175,6 +202,8 @@ def main(names: Sequence[str], rounds: int, chat_template: Path | None) -> None:
     )
     console.print("Idle, of a core:", ", ".join(f"{name} {idle[name]:.1%}" for name in idle), "\n")
     console.print(_table("Latency added to the first token in µs, median", latency))
+    console.print(_table("The replica's CPU time in µs, by dialect", dialects))
+    console.print("`marked` is Anthropic with cache markers on the last two messages.")
 
 
 if __name__ == "__main__":

@@ -6,9 +6,11 @@ from array import array
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.json import encode
 
+from warmroute.benchmarks.overhead_dialects import DIALECTS, Chat
 from warmroute.benchmarks.stub_engine import BLOCK_SIZE, Tokenized
 from warmroute.protos import digest
 from warmroute.router.prompt import Tokenizer
@@ -45,6 +47,11 @@ CASES = {
 }
 
 
+class Post(NamedTuple):
+    path: str
+    body: bytes
+
+
 class ChatWriter:
     """Writes chats out of the standard library's source. Unlike text from a word list, it has the
     escapes and rare words that parsers and tokenizers meet in use."""
@@ -59,18 +66,18 @@ class ChatWriter:
         self._random = random.Random(0)
         self._numbers = count()
 
-    def round(self, case: Case) -> tuple[list[bytes], list[bytes]]:
-        """New conversations: the bodies to send first, and those to measure."""
+    def round(self, case: Case, dialect: str = "chat") -> tuple[list[Post], list[Post]]:
+        """New conversations: the requests to send first, and those to measure."""
         self.prompts.clear()
         chats = [self._opening(case.chars) for _ in range(case.conversations)]
-        first = [self._body(chat, case) for chat in chats]
+        first = [self._post(chat, case, dialect) for chat in chats]
         later = []
         for chat in chats * case.follow_ups:
             chat += [
                 self._message("assistant", _REPLY_CHARS),
                 self._message("user", _QUESTION_CHARS),
             ]
-            later.append(self._body(chat, case))
+            later.append(self._post(chat, case, dialect))
         return (first, later) if later else ([], first)
 
     def _opening(self, chars: int) -> list[dict[str, str]]:
@@ -81,9 +88,10 @@ class ChatWriter:
         at = self._random.randrange(len(self._text) - chars)
         return {"role": role, "content": f"{next(self._numbers)} {self._text[at : at + chars]}"}
 
-    def _body(self, messages: list[dict[str, str]], case: Case) -> bytes:
+    def _post(self, messages: list[dict[str, str]], case: Case, dialect: str) -> Post:
         seed = next(self._numbers)
         tokens = array(digest.TOKEN_TYPECODE, self._tokenizer.chat_tokens({"messages": messages}))
         self.prompts[seed] = Tokenized(tokens, digest.chain(0, tokens, BLOCK_SIZE))
-        options = {"stream": case.streams, "max_tokens": case.output_tokens, "seed": seed}
-        return encode({"model": self._model, "messages": messages, **options})
+        chat = Chat(self._model, messages, case.streams, case.output_tokens, seed)
+        path, body = DIALECTS[dialect](chat)
+        return Post(path, encode(body))

@@ -59,7 +59,12 @@ class _Stub:
             return web.Response(body=body, content_type="application/json")
         reply = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await reply.prepare(request)
-        await reply.write(token := self._event(choices=[choice | {"delta": said}]))
+        token = first = self._event(choices=[choice | {"delta": said}])
+        if asked.stream_options.get("continuous_usage_stats"):
+            counts = {name: count for name, count in usage.items() if name.endswith("_tokens")}
+            token = self._event(choices=[choice | {"delta": said}], usage=counts)
+            first = self._event(choices=[choice | {"delta": said}], usage=usage)
+        await reply.write(first)
         for _ in range(asked.max_tokens - 1):
             await asyncio.sleep(self._token_s)
             await reply.write(token)

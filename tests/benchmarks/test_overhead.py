@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 
 from tests.support.fleet import run_fleet
-from warmroute.benchmarks.overhead import DIRECT, MODEL, Target, measure
+from warmroute.benchmarks.overhead import DIRECT, MODEL, Target, measure, measure_dialects
 from warmroute.benchmarks.overhead_cases import CASES, ChatWriter
+from warmroute.benchmarks.overhead_dialects import DIALECTS
 from warmroute.benchmarks.stub_engine import run_stub
 
 
@@ -17,7 +18,7 @@ def writer():
 @pytest.mark.parametrize("name", ["32k", "32k-follow-up", "400k-follow-up"])
 def test_bodies_are_of_the_size_that_the_case_names(writer, name):
     size_kb = int(name.partition("k")[0])
-    _, bodies = writer.round(replace(CASES[name], conversations=1))
+    bodies = [post.body for post in writer.round(replace(CASES[name], conversations=1))[1]]
     assert sum(map(len, bodies)) / len(bodies) == pytest.approx(size_kb * 1000, rel=0.1)
 
 
@@ -42,3 +43,16 @@ async def test_only_follow_ups_hit_and_the_router_hears_of_every_block(writer, n
     assert share == pytest.approx(hit_share, abs=0.05)
     assert cpu[case.title]["ours"][0] > 0
     assert list(latency.get(case.title, ())) == ([] if case.per_chunk else ["ours"])
+
+
+async def test_every_dialect_is_measured_on_prompts_that_the_router_predicts(writer):
+    cases = [replace(CASES[name], conversations=1) for name in ("1k-whole", "32k-follow-up")]
+    async with run_stub(MODEL, writer.prompts, token_s=0) as engine, run_fleet() as fleet:
+        await fleet.attach("w0", engine)
+        target = Target("ours", fleet.url, {"ours": [os.getpid()]})
+        cpu = await measure_dialects(target, "ours", writer, cases, rounds=1)
+        predicted_tokens = await fleet.metric("predicted_cached_tokens_total")
+        assert predicted_tokens == pytest.approx(
+            await fleet.metric("cached_tokens_total"), rel=0.02
+        )
+    assert [list(columns) for columns in cpu.values()] == [list(DIALECTS)] * 2

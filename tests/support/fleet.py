@@ -76,7 +76,7 @@ class Tap:
 
     async def _handle(self, request):
         body = await request.content.read()
-        generates = request.path.endswith("/completions")
+        generates = request.path.endswith(("/completions", "/embeddings"))
         if generates:
             self.requests.append((request.headers, body))
         self.open_generations += generates

@@ -57,7 +57,7 @@ async def test_writes_are_split_by_lifetime_and_then_read(fleet, worker, create)
 async def test_a_read_count_is_the_engines_and_not_the_prediction(fleet, worker):
     answers(worker.tap, {"content": "a"})
     stream = await fleet.anthropic.messages.create(**ask(new_text(), stream=True))
-    start = [each async for each in stream][0]
+    start, *_ = [each async for each in stream]
     assert stream.response.headers["x-warmroute-predicted-cached-tokens"] == "0"
     assert start.message.usage.cache_read_input_tokens == 32
 

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from os.path import commonprefix
+from itertools import takewhile
 
 import pytest
 
@@ -25,6 +25,10 @@ def conversation(rng):
     return {"messages": [{"role": role, "content": parts()} for role in roles]}
 
 
+def shared_tokens(prompts):
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))))
+
+
 def expected_tokens(tokenize, body, marker):
     """What prompts that go on in different ways all share with this one."""
     messages = body["messages"]
@@ -32,16 +36,14 @@ def expected_tokens(tokenize, body, marker):
     if part is None or part + 1 == len(messages[at]["content"]):
         at, part = at + 1, -1
     if at == len(messages):
-        return len(
-            commonprefix([tokenize(body), tokenize(body | {"add_generation_prompt": False})])
-        )
+        return shared_tokens([tokenize(body), tokenize(body | {"add_generation_prompt": False})])
     variants = [body]
     for text in ("Zebra", "7"):
         variants.append(variant := copy.deepcopy(body))
         variant["messages"][at]["content"][part + 1]["text"] = text
     prompts = list(map(tokenize, variants))
     # Some templates show only the first part of a system message.
-    return None if prompts[0] == prompts[1] else len(commonprefix(prompts))
+    return None if prompts[0] == prompts[1] else shared_tokens(prompts)
 
 
 def every_marker(body):

@@ -200,8 +200,6 @@ def _profile(value: Any) -> Any:
 
 Text = Annotated[str, Field(min_length=1)]
 Source = Annotated[Text, AfterValidator(_source)]
-# It may go into a reply header.
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")]
 Secret = Annotated[SecretStr, AfterValidator(lambda hidden: _secret(hidden.get_secret_value()))]
 Rate = Annotated[int, Field(gt=0, le=10**15)]
 Size = Annotated[ByteSize, Field(gt=0)]
@@ -233,7 +231,7 @@ class UpkeepConfig(Section):
 
 
 class TenantConfig(Section):
-    name: Name
+    name: Annotated[Text, Field(max_length=64)]
     keys: Annotated[list[Secret], BeforeValidator(_as_list), Field(min_length=1)]
     weight: Annotated[float, Field(ge=0.001, le=1000)] = 1.0
     # None for a part in proportion to the weight.
@@ -303,7 +301,8 @@ class ModelConfig(Section):
 
 
 class Config(Section):
-    region: Name = "local"
+    # It goes into a reply header.
+    region: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")] = "local"
     host: Annotated[str, AfterValidator(_address)] = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = DEFAULT_PORT
     max_body_bytes: Size = ByteSize(32 << 20)

@@ -7,13 +7,13 @@ from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
+    Connection,
     Executable,
     FromClause,
     Row,
     Table,
     and_,
     bindparam,
-    literal_column,
     select,
     tuple_,
 )
@@ -50,23 +50,18 @@ _CACHE_CONTENT = select(caches.c.content).where(_one(caches))
 _RESPONSE = select(*_response_columns).where(_one(responses))
 _ADD_RESPONSE = responses.insert()
 
-_turn = responses.alias()
-_last = select(_turn.c.id, _turn.c.previous_id, literal_column("0").label("age")).where(_one(_turn))
-_turns = _last.cte("turns", recursive=True)
-_turns = _turns.union_all(
-    select(_turn.c.id, _turn.c.previous_id, _turns.c.age + literal_column("1")).where(
-        _owned(_turn), _turn.c.id == _turns.c.previous_id
-    )
-)
-_in_conversation = and_(
-    responses.c.tenant == bindparam("owner"), responses.c.id.in_(select(_turns.c.id))
-)
-_CONVERSATION = select(*_response_columns[:-1]).where(_in_conversation)
-_RENEW = (
-    responses.update()
-    .where(_in_conversation, responses.c.expires_s < bindparam("stale_s"))
-    .values(expires_s=bindparam("until_s"))
-)
+
+def _of_turn(name: str, turns: FromClause) -> ColumnElement[Any]:
+    """Not a join, which PostgreSQL plans as a scan until it has statistics on the table."""
+    its_row = and_(responses.c.tenant == bindparam("owner"), responses.c.id == turns.c.id)
+    return select(responses.c[name]).where(its_row).scalar_subquery().label(name)
+
+
+_last = select(responses.c.id).where(_one(responses)).cte("turns", recursive=True)
+_turns = _last.union(select(_of_turn("previous_id", _last)).where(_last.c.id.is_not(None)))
+_EXPIRIES = select(_turns.c.id, _of_turn("expires_s", _turns))
+_CONVERSATION = _EXPIRIES.add_columns(_of_turn("previous_id", _turns), _of_turn("content", _turns))
+_RENEW = responses.update().where(_one(responses)).values(expires_s=bindparam("until_s"))
 
 
 class Queries:
@@ -108,11 +103,7 @@ class Queries:
         with self.database.writing() as connection:
             for each in added:
                 if each.previous_id:
-                    key = _key(each.tenant, each.previous_id)
-                    stale_s = each.expires_s - (each.expires_s - key["now_s"]) * _RENEWAL_STEP
-                    connection.execute(
-                        _RENEW, key | {"until_s": each.expires_s, "stale_s": stale_s}
-                    )
+                    _renew(connection, _key(each.tenant, each.previous_id), each.expires_s)
             connection.execute(_ADD_RESPONSE, rows)
 
     def response(self, tenant: str, id: str) -> StoredResponse | None:
@@ -120,7 +111,12 @@ class Queries:
 
     def conversation(self, tenant: str, id: str) -> list[StoredResponse] | None:
         # Put in order here, since the database would copy all the content to sort it.
-        found = {row.id: StoredResponse(*row) for row in self._read(_CONVERSATION, tenant, id)}
+        now_s = time()
+        found = {
+            row.id: StoredResponse(tenant, row.id, row.previous_id, row.expires_s, row.content)
+            for row in self._read(_CONVERSATION, tenant, id)
+            if (row.expires_s or 0) > now_s
+        }
         turns = []
         wanted: str | None = id
         while wanted is not None:
@@ -188,6 +184,17 @@ class Queries:
         finally:
             if not done:
                 self._needs_scrub = True
+
+
+def _renew(connection: Connection, key: dict[str, Any], until_s: float) -> None:
+    stale_s = until_s - (until_s - key["now_s"]) * _RENEWAL_STEP
+    stale = [
+        key | {"wanted": id, "until_s": until_s}
+        for id, expires_s in connection.execute(_EXPIRIES, key)
+        if expires_s is not None and expires_s < stale_s
+    ]
+    if stale:
+        connection.execute(_RENEW, stale)
 
 
 def _key(tenant: str, id: str) -> dict[str, Any]:

@@ -26,7 +26,9 @@ _ANY: Decoder[Any] = Decoder()
 def with_own_media(fields: Mapping[str, Raw], salt: str) -> Mapping[str, Raw]:
     for name in _FIELDS.intersection(fields):
         text = bytes(fields[name])
-        if b'"uuid"' in text or (b"\\u00" in text and _ESCAPED_LETTER.search(text)):
+        # For so short a needle, `rfind` is more than twice as fast as `in`.
+        escapes = text.rfind(b"\\u00") >= 0
+        if text.rfind(b'"uuid"') >= 0 or (escapes and _ESCAPED_LETTER.search(text)):
             value = decode(_ANY, fields[name], name)
             _rename(value, salt.encode())
             fields = {**fields, name: Raw(encode(value))}

@@ -19,7 +19,9 @@ Priority = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 
 _STREAM = {"stream": Raw(b"true"), "stream_options": Raw(b'{"include_usage":true}')}
 # These shape only the output, and some would make a call for one token slow or invalid.
-_OUTPUT_FIELDS = frozenset({*_STREAM, "max_completion_tokens", "min_tokens", "n"})
+_OUTPUT_FIELDS = frozenset(
+    {*_STREAM, "max_completion_tokens", "min_tokens", "n", "response_format", "structured_outputs"}
+)
 
 
 def decode(decoder: "Decoder[_T]", data: bytes | Raw, name: str | None = None) -> _T:
@@ -57,6 +59,9 @@ def for_one_token(request: Request) -> Request:
     """The least work that leaves the prompt cached, since engines refuse to write no token."""
     fields = {name: value for name, value in request.fields.items() if name not in _OUTPUT_FIELDS}
     fields["max_tokens"] = Raw(b"1")
+    # A forced call cannot be written in one token. Only "none" can change the prompt.
+    if fields.get("tool_choice") != Raw(b'"none"'):
+        fields.pop("tool_choice", None)
     return replace(request, fields=fields, streams=False, loose_max_tokens=None)
 
 

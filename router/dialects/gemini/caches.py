@@ -87,8 +87,13 @@ class NamedCaches:
     async def _keep_in_sync(self) -> None:
         while True:
             self._changed.clear()
-            with suppress(ApiError):  # The store logs its own trouble.
+            try:
                 await self._sync()
+            except ApiError:
+                pass  # The store logs its own trouble.
+            except Exception as error:
+                # Without the message, which may quote a prompt.
+                logger.error("Warming named caches failed with %s.", type(error).__name__)
             # After a restart, the caches should not wait long for a fleet that is still joining.
             wait_s = SYNC_S if self._gateway.fleet.ready else SYNC_S / 10
             with suppress(TimeoutError):

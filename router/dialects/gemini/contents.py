@@ -41,6 +41,7 @@ class _Part(Struct, gc=False):
     text: str | None = None
     thought: bool | None = None
     thoughtSignature: str | None = None
+    thought_signature: str | None = None
     functionCall: _Call | None = None
     function_call: _Call | None = None
     functionResponse: _Result | None = None
@@ -106,7 +107,7 @@ class _Chat:
                 message.setdefault("reasoning" if part.thought else "content", []).append(part.text)
             elif call := part.functionCall or part.function_call:
                 message.setdefault("tool_calls", []).append(self._tool_call(call))
-            elif not part.thoughtSignature:
+            elif not (part.thoughtSignature or part.thought_signature):
                 raise ApiError(400, "The model's parts may hold only `text` or `functionCall`.")
 
     def finish(self) -> list[Object]:

@@ -47,6 +47,7 @@ async def _read(
     chat = chat_fields(translated.chat, streams)
     held_bytes = sum(map(len, chat.values()))
     request = Request("chat", name, chat, held_bytes, streams)
+    request.loose_max_tokens = translated.chat["max_tokens"]
     request.conversation = cache_id.encode() if cache_id else None
     return request, translated.shows_thoughts
 

@@ -52,11 +52,11 @@ def json_schema(schema: Object, name: str) -> Object:
 
 def _converted(schema: Object) -> Object:
     result: Object = {}
+    # The SDK sorts keys. Elsewhere `type` comes first, and equal tools should give equal tokens.
+    if (kind := schema.get("type", "TYPE_UNSPECIFIED")) != "TYPE_UNSPECIFIED":
+        result["type"] = kind.lower()
     for key, value in schema.items():
         match key:
-            case "type":
-                if value != "TYPE_UNSPECIFIED":
-                    result[key] = value.lower()
             case "properties":
                 order = schema.get("propertyOrdering") or schema.get("property_ordering") or ()
                 ordered = {name: None for name in order if name in value} | value
@@ -72,7 +72,7 @@ def _converted(schema: Object) -> Object:
                 result["$defs"] = {name: _converted(each) for name, each in value.items()}
             case "ref":
                 result["$ref"] = value.replace("#/defs/", "#/$defs/")
-            case "nullable" | "propertyOrdering" | "property_ordering":
+            case "type" | "nullable" | "propertyOrdering" | "property_ordering":
                 pass
             case _ if key in _COUNTS:
                 result[_COUNTS[key]] = int(value)

@@ -121,8 +121,7 @@ def read_request(body: bytes) -> Asked:
     chat |= {name: fields[name] for name in _PASSED if name in fields}
     options = settings.prompt_cache_options
     prewarms = bool(options and options.prewarm)
-    # Engines refuse to write nothing.
-    chat["max_tokens"] = 1 if prewarms else settings.max_output_tokens
+    chat["max_tokens"] = settings.max_output_tokens
     chat["reasoning_effort"] = settings.reasoning and settings.reasoning.effort
     chat["response_format"] = _response_format(settings.text.format if settings.text else None)
 

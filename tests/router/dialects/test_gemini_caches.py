@@ -84,14 +84,11 @@ async def test_a_patch_moves_the_expiry_and_the_lease(fleet, worker, client):
     await assert_out_of_reach(client, cache)
 
 
-async def test_a_read_count_is_the_engines_and_not_the_caches_size(fleet, client):
-    first = await fleet.add_worker("w0", attach=False)
-    agents = await fleet.attach("w0", first.tap.url)
+async def test_a_read_count_is_the_engines_and_not_the_caches_size(fleet, worker, client):
     cache = await create(client)
     # The tap hides from the router that the engine behind it is now a cold one.
-    first.tap.engine_url = (await fleet.add_worker("cold", attach=False)).tap.engine_url
+    worker.tap.engine_url = (await fleet.add_worker("cold", attach=False)).tap.engine_url
     assert (await ask(client, cache)).cached_content_token_count == 0
-    await agents.aclose()
 
 
 async def test_caches_are_listed_in_pages(worker, client):

@@ -15,7 +15,7 @@ INSTALL = $(@D)/bin/uv pip install --python $(@D)/bin/python --compile-bytecode 
 PINS := .ci/pins.txt
 PACKAGES := protos router workers benchmarks cluster
 
-.PHONY: run test lint protos overhead warm-cold race clean
+.PHONY: run test lint protos overhead warm-cold upkeep race clean
 .PRECIOUS: %/bin/uv
 
 run: $(RUN_VENV)/.run
@@ -38,6 +38,9 @@ overhead: .venv/.test .venv-peers/.peers
 
 warm-cold: .venv/.run
 	.venv/bin/python -m warmroute.benchmarks.warm_cold $(ARGS)
+
+upkeep: .venv/.test
+	.venv/bin/python -m tests.support.upkeep_scenarios $(ARGS)
 
 race: .venv/.test .venv-peers/.peers
 	.venv/bin/python -m tests.benchmarks.race $(ARGS)

@@ -10,6 +10,7 @@ from warmroute.cluster.config import Config, ModelConfig
 from warmroute.cluster.config_loader import load_config
 from warmroute.cluster.engines import vllm_settings
 from warmroute.cluster.errors import UserError
+from warmroute.cluster.roster import Roster
 
 FULL = """\
 region: eu-west
@@ -17,6 +18,9 @@ port: 9000
 max_body_bytes: 8 MiB
 queue:
   max_wait_s: 30
+upkeep:
+  enabled: off
+  lease_share: 0.25
 models:
   - model: ./base
     name: chat
@@ -27,6 +31,7 @@ models:
       sql: lora
     chat_template: chat.jinja
     cache_tokens: 4096
+    kv_transfer: true
     vllm_args: --dtype half
   - engine: sim
     profile:
@@ -64,11 +69,12 @@ def test_every_kind_of_key_is_read_and_paths_start_from_the_file(load, tmp_path,
     config = load(FULL)
     assert (config.region, config.url) == ("eu-west", "http://127.0.0.1:9000")
     assert (config.max_body_bytes, config.queue.max_wait_s) == (8 << 20, 30)
+    assert config.upkeep.model_dump() == {"enabled": False, "lease_share": 0.25, "time_share": 0.1}
     chat, sim, attached = config.models
     assert (chat.workers, chat.gpus) == (3, 2)
     launched = vllm_settings(chat)
     assert (launched.model, launched.served_names) == (str(tmp_path / "base"), ["chat"])
-    assert launched.tensor_parallel_size == 2
+    assert launched.tensor_parallel_size == 2 and launched.kv_transfer
     assert launched.adapters == {"sql": str(tmp_path / "lora")}
     assert launched.chat_template == "{{ messages }}\n"
     assert " ".join(launched.extra_arguments) == (
@@ -100,6 +106,12 @@ def test_yaml_does_not_guess_types(load):
     assert config.models[0].vllm_args == ["--seed", "010"]
 
 
+def test_scaling_one_model_does_not_rename_anothers_workers(load):
+    config = load("models:\n- {name: a/m, engine: sim}\n- {name: b/m, engine: sim}\n- attach: h:1")
+    assert list(Roster(counts=[1, 1, 0]).workers(config)) == ["m-0", "m.1-0", "h:1"]
+    assert list(Roster(counts=[2, 1, 0]).workers(config)) == ["m-0", "m-1", "m.1-0", "h:1"]
+
+
 def test_merge_keys_share_settings(load):
     config = load("models:\n- &a {name: a, engine: sim, workers: 5}\n- {<<: *a, name: b}")
     assert [(entry.name, entry.workers) for entry in config.models] == [("a", 5), ("b", 5)]
@@ -117,6 +129,7 @@ def test_merge_keys_share_settings(load):
         ("host: 0.0.0.0", ":1: host: 0.0.0.0 is not a loopback address"),
         ("region: 'a\n\n b'", ":1: region: String should match"),
         ("queue:\n  max_wait_s: .nan", ":2: queue.max_wait_s: Input should be a valid number"),
+        ("upkeep:\n  lease_share: 50", ":2: upkeep.lease_share: Input should be less than"),
         ("models: []", ":1: models: List should have at least 1 item"),
         ("models:\n- engine: sim\n  worker: 2", ":3: models[0].worker: unknown key; did you mean"),
         ("models:\n- name: a\n- workers: 0", ":3: models[1].workers: Input should be greater"),

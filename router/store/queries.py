@@ -10,7 +10,6 @@ from sqlalchemy import (
     Connection,
     Executable,
     FromClause,
-    Row,
     Table,
     and_,
     bindparam,
@@ -165,7 +164,7 @@ class Queries:
             self._scrub()
         return more
 
-    def _read(self, query: Executable, tenant: str = "", id: str = "") -> Sequence[Row[Any]]:
+    def _read(self, query: Executable, tenant: str = "", id: str = "") -> Sequence[Any]:
         with self.database.reading() as connection:
             return connection.execute(query, _key(tenant, id)).all()
 

@@ -1,28 +1,33 @@
 """Stored responses. Each holds its own turn and points to the one before."""
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder, encode
 
 from warmroute.router.dialects.engine_request import decode
-from warmroute.router.dialects.responses.items import Item, Object, read_items
+from warmroute.router.dialects.responses.items import Input, Item, Object, as_items
 from warmroute.router.errors import ApiError
 from warmroute.router.store import Store
 
 # Each costs a query.
 MAX_REFERENCED_RESPONSES = 1000
 
-
-class _Turn(Struct, gc=False):
-    input: Raw
-    output: Raw
+_Given = TypeVar("_Given")
+_Item = TypeVar("_Item")
 
 
-_TURN = Decoder(_Turn)
+class _Turn(Struct, Generic[_Given, _Item], gc=False):
+    input: _Given
+    output: list[_Item]
+
+
+# A stored turn, read for the engine, for a listing, and to copy items out of it.
+_TYPED = Decoder(_Turn[Input, Item])
+_PLAIN = Decoder(_Turn[str | list[Object] | None, Object])
+_UNPARSED = Decoder(_Turn[Raw, Raw])
 _RAW_ITEMS = Decoder(list[Raw])
-_INPUT: Decoder[str | list[Object] | None] = Decoder(str | list[Object] | None)
-_OUTPUT = Decoder(list[Object])
 _ITEM = Decoder(Item)
 
 
@@ -36,7 +41,7 @@ class History:
     async def add(
         self, previous_id: str | None, given: Raw, id: str, output: bytes, body: bytes
     ) -> None:
-        turn = encode(_Turn(given, Raw(output)))
+        turn = encode({"input": given, "output": Raw(output)})
         await self.store.add_response(self.tenant, id, previous_id, turn, body)
 
     async def body(self, id: str) -> bytes:
@@ -61,8 +66,9 @@ class History:
             )
         items = []
         for stored in turns:
-            turn = _TURN.decode(stored.content)
-            items += read_items(turn.input) + read_items(turn.output)
+            turn = decode(_TYPED, stored.content, "previous_response_id")
+            items += as_items(turn.input)
+            items += turn.output
         return items
 
     async def resolved(self, given: Raw, items: list[Item]) -> Raw:
@@ -76,7 +82,7 @@ class History:
         found: dict[str | None, Raw] = {}
         for token in tokens:
             if stored := await self.store.response(self.tenant, f"resp_{token}"):
-                output = _RAW_ITEMS.decode(_TURN.decode(stored.content).output)
+                output = _UNPARSED.decode(stored.content).output
                 found |= {_ITEM.decode(item).id: item.copy() for item in output}
         raw_items = _RAW_ITEMS.decode(given)
         for at, id in wanted.items():
@@ -93,12 +99,12 @@ class History:
             raise _missing(id, ", or one before it,")
         listed: list[Object] = []
         for stored in turns:
-            turn, token = _TURN.decode(stored.content), stored.id.partition("_")[2]
-            given = decode(_INPUT, turn.input, "input") or []
+            turn, token = decode(_PLAIN, stored.content, "input"), stored.id.partition("_")[2]
+            given = turn.input or []
             items = [{"role": "user", "content": given}] if isinstance(given, str) else given
             listed += [_in_full(item, f"item_{token}_{at}") for at, item in enumerate(items)]
             if stored.id != id:
-                listed += _OUTPUT.decode(turn.output)
+                listed += turn.output
         return listed
 
 

@@ -45,13 +45,16 @@ class Item(Struct, gc=False):
         return self.type == "item_reference" or not (self.type or self.role or self.id is None)
 
 
-_INPUT: Decoder[str | list[Item] | None] = Decoder(str | list[Item] | None)
+Input = str | list[Item] | None
+_INPUT: Decoder[Input] = Decoder(Input)
 
 
 def read_items(given: bytes | Raw) -> list[Item]:
-    """`given` is an `input`, or an `output`."""
-    items = decode(_INPUT, given, "input")
-    return [Item(role="user", content=items)] if isinstance(items, str) else items or []
+    return as_items(decode(_INPUT, given, "input"))
+
+
+def as_items(given: Input) -> list[Item]:
+    return [Item(role="user", content=given)] if isinstance(given, str) else given or []
 
 
 def as_messages(instructions: str | None, items: Iterable[Item]) -> list[Object]:

@@ -1,9 +1,10 @@
 """Routes, and what their handlers are given."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 from urllib.parse import parse_qsl
 
 from msgspec.json import encode
@@ -14,7 +15,10 @@ from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Model
 from warmroute.router.gateway import Gateway
 from warmroute.router.outlet import Outlet
+from warmroute.router.prompt.request import HURRIED_BYTES, most_values, value_limit
 from warmroute.router.tenants import Tenant
+
+_T = TypeVar("_T")
 
 # nginx's status for a client that left, which only the metrics ever see.
 CLIENT_LEFT = 499
@@ -54,6 +58,19 @@ class Visit:
         model = self.gateway.fleet.find(name)
         self.model_name = model.pool.name
         return model
+
+    async def parse(self, read: Callable[[], _T], stored: bytes = b"") -> _T:
+        """Runs a step that makes objects of the body's values: off the event loop if the body is
+        large, and not at all if no context could hold so many. `stored` is JSON from the store that
+        the step reads too."""
+        if len(self.body) + len(stored) <= HURRIED_BYTES:
+            return read()
+        contexts = (pool.context_tokens for pool in self.gateway.fleet.pools.values())
+        limit = value_limit(max(contexts, default=0))
+        if await asyncio.to_thread(most_values, stored + self.body, limit) > limit:
+            message = f"The request holds more than {limit} commas and brackets."
+            raise ApiError(400, message, code="context_length_exceeded")
+        return await asyncio.to_thread(read)
 
     async def respond(self, value: object, status: int = 200) -> None:
         self.status = status

@@ -15,14 +15,17 @@ from warmroute.router.routes import Route, Visit
 _VERSION = b"anthropic-version"
 
 
-def _read(visit: Visit) -> tuple[Body, Request]:
-    body = read_body(visit.body)
-    reader = visit.gateway.reader(visit.find(body.model or None))
-    return body, as_request(body, len(visit.body), reader.keeps_late_system)
+async def _read(visit: Visit) -> tuple[Body, Request]:
+    def read() -> tuple[Body, Request]:
+        body = read_body(visit.body)
+        reader = visit.gateway.reader(visit.find(body.model or None))
+        return body, as_request(body, len(visit.body), reader.keeps_late_system)
+
+    return await visit.parse(read)
 
 
 async def _create(visit: Visit) -> None:
-    body, request = _read(visit)
+    body, request = await _read(visit)
     if body.max_tokens is None:
         raise ApiError(400, "`max_tokens` is required.")
     if body.max_tokens == 0:
@@ -47,7 +50,7 @@ def _check_prewarm(body: Body) -> None:
 
 
 async def _count_tokens(visit: Visit) -> None:
-    _, request = _read(visit)
+    _, request = await _read(visit)
     await visit.respond({"input_tokens": await visit.gateway.count(visit.tenant, request)})
 
 

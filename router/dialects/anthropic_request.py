@@ -132,8 +132,6 @@ def as_request(body: Body, body_bytes: int, keeps_late_system: bool) -> Request:
             chat.add(message.role, message.content)
     except UnicodeDecodeError:
         raise ApiError(400, "A tool's `input` is not valid UTF-8.") from None
-    except RecursionError:
-        raise ApiError(400, "The request body is nested too deeply.") from None
     chat.close(body.cache_control)
     messages, markers = with_late_system(chat.messages, chat.markers, keeps_late_system)
 
@@ -201,6 +199,8 @@ class _Chat:
         self.markers: list[Marker] = []
         # From tool results, which can hold only text. They follow in a user message.
         self._images: list[Message] = []
+        # By message.
+        self._thoughts: dict[int, list[str]] = {}
 
     def tool(self, tool: _Tool, at: int) -> dict[str, Any]:
         if tool.type not in (None, "custom"):
@@ -234,8 +234,8 @@ class _Chat:
                 calls = self._turn("assistant").setdefault("tool_calls", [])
                 calls.append(call | {"function": function})
             elif kind == "thinking":
-                turn = self._turn("assistant")
-                turn["reasoning"] = turn.get("reasoning", "") + block.thinking
+                self._turn("assistant")
+                self._thoughts.setdefault(len(messages) - 1, []).append(block.thinking)
             elif kind != "redacted_thinking":
                 self._add_parts(role, block)
             if block.cache_control:
@@ -245,6 +245,8 @@ class _Chat:
             self._images = []
 
     def close(self, automatic: CacheControl | None) -> None:
+        for at, thoughts in self._thoughts.items():
+            self.messages[at]["reasoning"] = "".join(thoughts)
         if automatic:
             last = self.markers[-1] if self.markers else None
             self._mark(automatic, whole=True)
@@ -332,5 +334,7 @@ def _parts(block: _Block) -> list[Message]:
 
 def _labelled(labels: list[str | None], content: str | list[_Block] | None) -> list[Message]:
     blocks = content if isinstance(content, list) else [_Block("text", content or "")]
+    if any(block.type not in ("text", "image") for block in blocks):
+        raise ApiError(400, "A document or a search result can hold only text and images.")
     heading = [{"type": "text", "text": label} for label in labels if label]
     return heading + [part for block in blocks for part in _parts(block)]

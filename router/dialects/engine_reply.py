@@ -159,7 +159,8 @@ class EventStream:
                 self.usage = _usage(reply.usage)
                 if not (reply.choices or self._keeps_usage):
                     continue
-                if (usage := self._reported(self.usage)) is not self.usage:
+                has_cache_counts = reply.usage.prompt_tokens_details or not reply.choices
+                if has_cache_counts and (usage := self._reported(self.usage)).amended:
                     event = b"data: " + with_usage(event.removeprefix(_DATA), usage)
             events.append(event)
         return _EVENT_END.join(events)

@@ -84,7 +84,9 @@ def error_body(error: ApiError) -> bytes:
 
 
 async def _generate(kind: Kind, visit: Visit) -> None:
-    await visit.generate(*read_request(kind, visit.body))
+    read = partial(read_request, kind, visit.body)
+    # A batch of completions may hold more tokens than any context.
+    await visit.generate(*(await visit.parse(read) if kind == "chat" else read()))
 
 
 async def _relay(path: str, visit: Visit) -> None:

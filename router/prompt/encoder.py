@@ -51,8 +51,12 @@ class Encoder:
         if self._fast and not any("\u180e" in text for text in texts):
             # It fails on a byte that the vocabulary lacks, and on text that exhausts its regex.
             with suppress(ValueError):
-                packed, offsets = self._fast.encode_batch_flat(texts)
-                return array(TOKEN_TYPECODE, packed), array("Q", offsets)[1:]
+                tokens, ends = array(TOKEN_TYPECODE), []
+                # One by one: a batch wakes its threads, which adds a quarter to the CPU time.
+                for text in texts:
+                    tokens.frombytes(self._fast.encode_batch_flat([text])[0])
+                    ends.append(len(tokens))
+                return tokens, ends
         batch = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         tokens = array(TOKEN_TYPECODE, chain.from_iterable(each.ids for each in batch))
         return tokens, list(accumulate(map(len, batch)))

@@ -20,15 +20,12 @@ from warmroute.router.prompt.markers import Locator
 from warmroute.router.prompt.messages import MEDIA_MARK
 from warmroute.router.prompt.probes import TURNS, keeps_late_system
 from warmroute.router.prompt.prompt import Fields, Kind, Marker, NotLocal, PromptError, Slow
-from warmroute.router.prompt.request import ChatOptions, CompletionOptions
+from warmroute.router.prompt.request import HURRIED_BYTES, ChatOptions, CompletionOptions
 from warmroute.router.prompt.tokenizer import Tokenizer, truncate, truncation_limit
 
 CONVERSATION_BYTES = 128 << 20
 DIGEST_BYTES = 64 << 20
-# Parsing holds the GIL, and takes time and memory by the value. A longer context raises this.
-MAX_VALUES = 500_000
 _HURRIED_TOKENS = 16_384
-_HURRIED_BYTES = 1 << 20
 _HURRIED_MESSAGES = 512
 _HOME_CHARS, _HOME_TOKENS = 1024, 256
 # For estimates.
@@ -67,11 +64,11 @@ class LocalReader:
         self, kind: Kind, fields: Fields, seed: int, markers: Sequence[Marker], hurried: bool
     ) -> Draft:
         size_bytes = sum(map(len, fields.values()))
-        if size_bytes > _HURRIED_BYTES and hurried:
+        if size_bytes > HURRIED_BYTES and hurried:
             raise Slow
         if kind == "completion":
             return self._draft_completion(fields, seed, size_bytes)
-        if size_bytes > _HURRIED_BYTES:
+        if size_bytes > HURRIED_BYTES:
             for name in fields.keys() & {"messages", *ChatOptions.__struct_fields__}:
                 self._limit_values(name, bytes(fields[name]))
         return self._draft_chat(fields, seed, markers, hurried)
@@ -86,7 +83,7 @@ class LocalReader:
             return digest_tokens(truncate(content, limit, options), start, hurried), []
         if content is None or self._tokenizer is None:
             raise NotLocal
-        if hurried and len(content) > (_HURRIED_BYTES if limit is None else 0):
+        if hurried and len(content) > (HURRIED_BYTES if limit is None else 0):
             raise Slow
         try:
             data = content.encode()
@@ -151,7 +148,7 @@ class LocalReader:
             home_key = xxh3_64_intdigest(fields["prompt_embeds"], seed)
             return Draft(home_key, options, None, _MEDIA_TOKENS, media_count=1)
         data = request.first_prompt(fields)
-        if data.startswith(b"[") and size_bytes > _HURRIED_BYTES:
+        if data.startswith(b"[") and size_bytes > HURRIED_BYTES:
             self._limit_values("prompt", data)
         prompt = request.text_or_tokens(data)
         is_text = isinstance(prompt, str)
@@ -161,7 +158,7 @@ class LocalReader:
         return Draft(home_key, options, prompt if options.suffix is None else None, estimate)
 
     def _limit_values(self, name: str, data: bytes) -> None:
-        limit = max(MAX_VALUES, 4 * self._context_tokens)
+        limit = request.value_limit(self._context_tokens)
         if request.most_values(data, limit) > limit:
             raise PromptError(
                 f"This model's maximum context length is {self._context_tokens} tokens, but "

@@ -12,6 +12,11 @@ from warmroute.router.prompt.prompt import Fields, PromptError
 
 T = TypeVar("T")
 
+# A larger body is not read on the event loop.
+HURRIED_BYTES = 1 << 20
+# Parsing holds the GIL, and takes time and memory by the value. A longer context raises this.
+MAX_VALUES = 500_000
+
 
 class Options(Struct):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
@@ -97,6 +102,10 @@ def text_or_tokens(data: bytes) -> str | list[int]:
     if data.startswith(b"["):
         return decode(_TOKENS, data, "prompt")
     return decode(_TEXT, data, "prompt")
+
+
+def value_limit(context_tokens: int) -> int:
+    return max(MAX_VALUES, 4 * context_tokens)
 
 
 def most_values(data: bytes, enough: float = math.inf) -> int:

@@ -42,6 +42,16 @@ async def test_malformed_requests_are_told_the_cause(fleet):
     assert "no-such-model" not in (await fleet.get("/metrics"))[1]
 
 
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages"])
+async def test_a_large_body_is_served_unless_it_has_too_many_values(fleet, worker, path):
+    part = {"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}
+    async with fleet.http.post(fleet.url + path, json=chat([part], unknown="a" * 2**21)) as reply:
+        assert reply.status == 200
+    async with fleet.http.post(fleet.url + path, json=chat([part] + [0] * 2**21)) as reply:
+        assert reply.status == 400
+        assert "commas and brackets" in (await reply.json())["error"]["message"]
+
+
 async def test_no_depth_of_nesting_is_a_server_error(fleet, worker):
     for depth in (100, *range(900, 1000, 7)):
         deep = "[" * depth + "]" * depth

@@ -98,6 +98,7 @@ async def test_the_server_may_cancel_a_request_as_ray_serve_does(fleet, worker):
     inbox = asyncio.Queue()
     inbox.put_nowait({"type": "http.request", "body": body})
     scope = {"type": "http", "method": "POST", "path": CHAT, "headers": []}
+    scope["server"] = ("127.0.0.1", 80)
     task = asyncio.create_task(fleet.router(scope, inbox.get, None))
     await eventually(worker.engine_requests)
     inbox.put_nowait({"type": "http.disconnect"})

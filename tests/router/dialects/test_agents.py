@@ -65,7 +65,8 @@ async def anthropic_turns(fleet, rng, as_claude_code=False):
             usage = (await stream.get_final_message()).usage
         read_tokens = usage.cache_read_input_tokens
         assert opening_tokens == read_tokens
-        assert stream.response.headers["x-warmroute-markers"].endswith("granted")
+        # The last marker is refused once the conversation outgrows a small cache's lease budget.
+        assert stream.response.headers["x-warmroute-markers"].startswith("short, granted, ")
         yield usage.input_tokens + usage.cache_creation_input_tokens + read_tokens, read_tokens
         use = {"type": "tool_use", "id": f"call{turn:05}", "name": "read", "input": {"path": "a"}}
         thinking = {"type": "thinking", "thinking": words(rng, 10), "signature": "s"}

@@ -71,7 +71,7 @@ def _shown(cache: NamedCache) -> Object:
 
 
 async def _create(caches: NamedCaches, visit: Visit) -> None:
-    fields = top_level(visit.body)
+    fields = await visit.parse(lambda: top_level(visit.body))
     settings = picked(_Settings, fields)
     if not settings.model:
         raise ApiError(400, "`model` is required.")
@@ -97,7 +97,7 @@ async def _get(caches: NamedCaches, visit: Visit) -> None:
 
 
 async def _patch(caches: NamedCaches, visit: Visit) -> None:
-    expires_s = _expiry_s(picked(_Settings, top_level(visit.body)))
+    expires_s = _expiry_s(await visit.parse(lambda: picked(_Settings, top_level(visit.body))))
     if expires_s is None:
         raise ApiError(400, "Set `ttl` or `expireTime`. Nothing else of a cache can change.")
     cache = await caches.set_expiry(visit.tenant, visit.parameters["id"], expires_s)

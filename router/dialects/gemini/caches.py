@@ -8,7 +8,6 @@ from secrets import token_hex
 from time import time
 from typing import NoReturn
 
-from msgspec import Raw
 from msgspec.json import encode
 
 from warmroute.router.dialects import Marker, Request
@@ -69,9 +68,9 @@ class NamedCaches:
     async def page(self, tenant: Tenant, after_id: str, limit: int) -> list[NamedCache]:
         return await self._store.caches(tenant.name, after_id, limit)
 
-    async def content(self, tenant: Tenant, id: str) -> dict[str, Raw]:
-        """The fields that the cache was made from, with `model`."""
-        return top_level(await self._store.cache_content(tenant.name, id) or _refuse())
+    async def content(self, tenant: Tenant, id: str) -> bytes:
+        """JSON of the fields that the cache was made from, with `model`."""
+        return await self._store.cache_content(tenant.name, id) or _refuse()
 
     async def set_expiry(self, tenant: Tenant, id: str, expires_s: float) -> NamedCache:
         cache = await self._store.set_cache_expiry(tenant.name, id, expires_s) or _refuse()
@@ -128,26 +127,7 @@ class NamedCaches:
         self, tenant: Tenant, cache: NamedCache, content: bytes, priority: int = 0
     ) -> int:
         """Returns the tokens that the cache holds."""
-        chat = prompt_fields(top_level(content))
-        messages = chat["messages"]
-        if not (messages or "tools" in chat):
-            raise ApiError(400, "A cache needs `contents`, `systemInstruction` or `tools`.")
-        last, part = len(messages) - 1 if messages else TOOLS, None
-        if messages and messages[-1]["role"] == "user":
-            # A request's own parts will join this message, so its end is not part of the prefix.
-            part = len(messages[-1]["content"]) - 1
-        else:
-            messages.append({"role": "user", "content": ""})  # Many templates need one.
-        marker = Marker(max(cache.expires_s - time(), 0), last, part, PREFIX + cache.id)
-        request = Request(
-            "chat",
-            cache.model,
-            chat_fields(chat, streams=False),
-            len(content),
-            priority=priority,
-            markers=[marker],
-            conversation=cache.id.encode(),
-        )
+        request = await asyncio.to_thread(_warming, cache, content, priority)
         exchange = await self._gateway.prewarm(tenant, request)
         assert exchange.usage
         return exchange.marked_tokens[0] or exchange.usage.prompt_tokens
@@ -155,6 +135,29 @@ class NamedCaches:
     def _end_lease(self, cache: NamedCache) -> None:
         if model := self._gateway.fleet.models.get(cache.model):
             model.pool.dispatcher.scheduler.end_lease(PREFIX + cache.id)
+
+
+def _warming(cache: NamedCache, content: bytes, priority: int) -> Request:
+    chat = prompt_fields(top_level(content))
+    messages = chat["messages"]
+    if not (messages or "tools" in chat):
+        raise ApiError(400, "A cache needs `contents`, `systemInstruction` or `tools`.")
+    last, part = len(messages) - 1 if messages else TOOLS, None
+    if messages and messages[-1]["role"] == "user":
+        # A request's own parts will join this message, so its end is not part of the prefix.
+        part = len(messages[-1]["content"]) - 1
+    else:
+        messages.append({"role": "user", "content": ""})  # Many templates need one.
+    marker = Marker(max(cache.expires_s - time(), 0), last, part, PREFIX + cache.id)
+    return Request(
+        "chat",
+        cache.model,
+        chat_fields(chat, streams=False),
+        len(content),
+        priority=priority,
+        markers=[marker],
+        conversation=cache.id.encode(),
+    )
 
 
 def _refuse() -> NoReturn:

@@ -36,30 +36,38 @@ async def _read(
     caches: NamedCaches, visit: Visit, fields: Fields, streams: bool
 ) -> tuple[Request, bool]:
     """The request, and whether its reply shows thoughts."""
-    name, cache = visit.parameters["model"], None
+    name, cache_id = visit.parameters["model"], _cache_id(fields)
     model = visit.find(name)
-    if cache_id := _cache_id(fields):
-        cache = await caches.content(visit.tenant, cache_id)
-        made_for = picked(_Model, cache).model
-        if visit.gateway.fleet.models.get(made_for) != model:
-            raise ApiError(400, f"The cached content is for `{made_for}`, not `{name}`.")
-    translated = translate(fields, cache)
-    chat = chat_fields(translated.chat, streams)
-    held_bytes = sum(map(len, chat.values()))
-    request = Request("chat", name, chat, held_bytes, streams)
-    request.loose_max_tokens = translated.chat["max_tokens"]
-    request.conversation = cache_id.encode() if cache_id else None
-    return request, translated.shows_thoughts
+    stored = await caches.content(visit.tenant, cache_id) if cache_id else b""
+
+    def read() -> tuple[Request, bool]:
+        cache = top_level(stored) if stored else None
+        if cache and visit.gateway.fleet.models.get(meant := picked(_Model, cache).model) != model:
+            raise ApiError(400, f"The cached content is for `{meant}`, not `{name}`.")
+        translated = translate(fields, cache)
+        request = Request(
+            kind="chat",
+            model=name,
+            fields=chat_fields(translated.chat, streams),
+            body_bytes=len(visit.body) + len(stored),
+            streams=streams,
+            conversation=cache_id.encode() if cache_id else None,
+            loose_max_tokens=translated.chat["max_tokens"],
+        )
+        return request, translated.shows_thoughts
+
+    return await visit.parse(read, stored)
 
 
 async def _generate(caches: NamedCaches, streams: bool, visit: Visit) -> None:
-    request, shows_thoughts = await _read(caches, visit, top_level(visit.body), streams)
+    fields = await visit.parse(lambda: top_level(visit.body))
+    request, shows_thoughts = await _read(caches, visit, fields, streams)
     as_events = streams and visit.query.get("alt") == "sse"
     await visit.generate(request, GeminiReply(visit.parameters["model"], shows_thoughts, as_events))
 
 
 async def _count(caches: NamedCaches, visit: Visit) -> None:
-    fields = top_level(visit.body)
+    fields = await visit.parse(lambda: top_level(visit.body))
     if "generate_content_request" in fields:
         fields = top_level(fields["generate_content_request"])
     request, _ = await _read(caches, visit, fields, streams=False)

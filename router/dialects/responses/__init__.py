@@ -10,8 +10,8 @@ from warmroute.router.dialects import Request
 from warmroute.router.dialects.engine_request import chat_fields, for_one_token
 from warmroute.router.dialects.openai import error_body
 from warmroute.router.dialects.openai_cache import read_cache_controls
-from warmroute.router.dialects.responses.history import History
-from warmroute.router.dialects.responses.items import as_messages, read_items
+from warmroute.router.dialects.responses.history import History, said_in
+from warmroute.router.dialects.responses.items import Item, as_messages, read_items
 from warmroute.router.dialects.responses.reply import ResponsesReply
 from warmroute.router.dialects.responses.request import Asked, read_request
 from warmroute.router.dialects.turns import with_late_system
@@ -26,33 +26,45 @@ _PAGE_SIZES = {str(size): size for size in range(1, 101)}
 
 
 async def _translate(history: History, visit: Visit) -> tuple[Asked, Request]:
-    asked = read_request(visit.body)
+    def read() -> tuple[Asked, list[Item]]:
+        asked = read_request(visit.body)
+        return asked, read_items(asked.input)
+
+    asked, items = await visit.parse(read)
     settings = asked.settings
     model = visit.find(settings.model)
     asked.echo["model"] = settings.model or model.pool.name
-    items = read_items(asked.input)
+    in_place = visit.gateway.reader(model).keeps_late_system
     if any(item.is_reference for item in items):
         asked.input = await history.resolved(asked.input, items)
-        items = read_items(asked.input)
+        items = await visit.parse(lambda: read_items(asked.input))
+    turns = b"[]"
     if settings.previous_response_id:
-        items = await history.items(settings.previous_response_id) + items
+        turns = await history.turns(settings.previous_response_id)
+    return asked, await visit.parse(
+        lambda: _as_request(asked, said_in(turns) + items, len(visit.body), in_place), turns
+    )
+
+
+def _as_request(asked: Asked, items: list[Item], body_bytes: int, in_place: bool) -> Request:
+    settings = asked.settings
     if not (messages := as_messages(settings.instructions, items)):
         raise ApiError(400, "`input` is required, and must not be empty.", field="input")
-    messages, _ = with_late_system(messages, (), visit.gateway.reader(model).keeps_late_system)
+    messages, _ = with_late_system(messages, (), in_place)
     streams = bool(settings.stream)
     fields = chat_fields(asked.chat | {"messages": messages}, streams)
     request = Request(
         kind="chat",
         model=settings.model,
         fields=fields,
-        body_bytes=max(len(visit.body), len(fields["messages"])),
+        body_bytes=max(body_bytes, len(fields["messages"])),
         streams=streams,
         priority=settings.priority or 0,
         client_salt=settings.cache_salt or None,
         loose_max_tokens=settings.max_output_tokens,
     )
-    read_cache_controls(request, fields["messages"])
-    return asked, request
+    read_cache_controls(request, bytes(fields["messages"]))
+    return request
 
 
 async def _create(history: History, visit: Visit) -> None:

@@ -1,5 +1,6 @@
 """Stored responses. Each holds its own turn and points to the one before."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -9,10 +10,12 @@ from msgspec.json import Decoder, encode
 from warmroute.router.dialects.engine_request import decode
 from warmroute.router.dialects.responses.items import Input, Item, Object, as_items
 from warmroute.router.errors import ApiError
-from warmroute.router.store import Store
+from warmroute.router.store import Store, StoredResponse
 
 # Each costs a query.
 MAX_REFERENCED_RESPONSES = 1000
+# The context does not bound a chain, since media and unknown fields take few tokens or none.
+MAX_HISTORY_BYTES = 64 << 20
 
 _Given = TypeVar("_Given")
 _Item = TypeVar("_Item")
@@ -24,7 +27,7 @@ class _Turn(Struct, Generic[_Given, _Item], gc=False):
 
 
 # A stored turn, read for the engine, for a listing, and to copy items out of it.
-_TYPED = Decoder(_Turn[Input, Item])
+_TYPED = Decoder(list[_Turn[Input, Item]])
 _PLAIN = Decoder(_Turn[str | list[Object] | None, Object])
 _UNPARSED = Decoder(_Turn[Raw, Raw])
 _RAW_ITEMS = Decoder(list[Raw])
@@ -53,8 +56,8 @@ class History:
         if not await self.store.delete_response(self.tenant, id):
             raise _missing(id)
 
-    async def items(self, previous_id: str) -> list[Item]:
-        """Everything said up to the end of that response."""
+    async def turns(self, previous_id: str) -> bytes:
+        """Everything said up to the end of that response, for `said_in`."""
         turns = await self.store.conversation(self.tenant, previous_id)
         if turns is None:
             raise ApiError(
@@ -64,12 +67,10 @@ class History:
                 code="previous_response_not_found",
                 field="previous_response_id",
             )
-        items = []
-        for stored in turns:
-            turn = decode(_TYPED, stored.content, "previous_response_id")
-            items += as_items(turn.input)
-            items += turn.output
-        return items
+        if sum(len(turn.content) for turn in turns) > MAX_HISTORY_BYTES:
+            message = f"The conversation is larger than the limit of {MAX_HISTORY_BYTES:,} bytes."
+            raise ApiError(400, message, code="context_length_exceeded")
+        return encode([Raw(turn.content) for turn in turns])
 
     async def resolved(self, given: Raw, items: list[Item]) -> Raw:
         """The input `given`, with the output items that it refers to in place of the references."""
@@ -97,15 +98,27 @@ class History:
         turns = await self.store.conversation(self.tenant, id)
         if turns is None:
             raise _missing(id, ", or one before it,")
-        listed: list[Object] = []
-        for stored in turns:
-            turn, token = decode(_PLAIN, stored.content, "input"), stored.id.partition("_")[2]
-            given = turn.input or []
-            items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-            listed += [_in_full(item, f"item_{token}_{at}") for at, item in enumerate(items)]
-            if stored.id != id:
-                listed += turn.output
-        return listed
+        return await asyncio.to_thread(_listed, turns)
+
+
+def said_in(turns: bytes) -> list[Item]:
+    items: list[Item] = []
+    for turn in decode(_TYPED, turns, "previous_response_id"):
+        items += as_items(turn.input)
+        items += turn.output
+    return items
+
+
+def _listed(turns: list[StoredResponse]) -> list[Object]:
+    listed: list[Object] = []
+    for stored in turns:
+        turn, token = decode(_PLAIN, stored.content, "input"), stored.id.partition("_")[2]
+        given = turn.input or []
+        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        listed += [_in_full(item, f"item_{token}_{at}") for at, item in enumerate(items)]
+        if stored is not turns[-1]:
+            listed += turn.output
+    return listed
 
 
 def _in_full(item: Object, id: str) -> Object:

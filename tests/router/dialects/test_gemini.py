@@ -184,3 +184,12 @@ async def test_a_hand_written_request_streams_as_an_array(fleet, worker):
     texts = [each["candidates"][0]["content"]["parts"][0]["text"] for each in chunks]
     assert "".join(texts) == "One two."
     assert (len(worker.tap.last_body["messages"]), worker.tap.last_body["max_tokens"]) == (2, 7)
+
+
+@pytest.mark.parametrize("path", [f"models/{MODEL}:countTokens", "cachedContents"])
+async def test_a_large_body_is_served_unless_it_has_too_many_values(fleet, worker, path):
+    url, body = f"{fleet.url}/v1/{path}", {"model": MODEL, "contents": [{"parts": {"text": "a"}}]}
+    async with fleet.http.post(url, json=body | {"unknown": "a" * 2**21}) as reply:
+        assert reply.status == 200
+    async with fleet.http.post(url, json=body | {"contents": [{}] * 2**21}) as reply:
+        assert "commas and brackets" in (await reply.json())["error"]["message"]

@@ -241,3 +241,15 @@ async def test_an_error_in_mid_stream_is_raised_and_nothing_is_stored(fleet, wor
     assert events[-1].delta == "a"
     with pytest.raises(openai.NotFoundError):
         await fleet.client.responses.retrieve(events[0].response.id)
+
+
+async def test_large_bodies_and_chains_are_served_up_to_their_limits(fleet, worker, monkeypatch):
+    create = fleet.client.responses.create
+    monkeypatch.setattr("warmroute.router.dialects.responses.history.MAX_HISTORY_BYTES", 3 << 20)
+    large = [{"role": "user", "content": "Hello", "unknown": "a" * 2**21}]
+    first = await create(**ask(large))
+    second = await create(**ask(large, previous_response_id=first.id))
+    with pytest.raises(openai.BadRequestError, match="conversation is larger"):
+        await create(**ask(previous_response_id=second.id))
+    async with fleet.http.post(fleet.url + "/v1/responses", json=ask([0] * 2**21)) as reply:
+        assert "commas and brackets" in (await reply.json())["error"]["message"]

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rich.progress import Progress
@@ -16,6 +16,7 @@ from warmroute.benchmarks.profiles import fit_profile, load_profile, save_profil
 from warmroute.benchmarks.report import render_report
 from warmroute.benchmarks.runner import Setup
 from warmroute.benchmarks.scale import Scale, head
+from warmroute.benchmarks.scenarios.command import choose_scenario, play, show_rows
 from warmroute.benchmarks.study import choose_policies, load_workload, study_live, study_virtual
 from warmroute.benchmarks.terminal import progress_bar, show_findings
 from warmroute.workers.engine.profile import DEFAULT_PROFILE, PROFILES, Profile
@@ -24,6 +25,7 @@ from warmroute.workers.engine.profile import DEFAULT_PROFILE, PROFILES, Profile
 @dataclass(frozen=True)
 class Options:
     trace: str | None
+    scenario: str | None
     workers: int
     speeds: Sequence[float]
     knee: bool
@@ -53,6 +55,9 @@ class Options:
 
 
 def run(options: Options) -> None:
+    if options.scenario is not None:
+        _run_scenario(options, options.scenario.lower())
+        return
     with progress_bar() as progress:
         findings = asyncio.run(_study(options, progress))
     if findings is None:
@@ -67,8 +72,18 @@ def run(options: Options) -> None:
         print(f"Wrote {options.report}", file=sys.stderr)
 
 
-async def _study(options: Options, progress: Progress) -> Findings | None:
-    policies = choose_policies(options.policies)
+def _run_scenario(options: Options, name: str) -> None:
+    scenario = choose_scenario(name)
+    speed = next(iter(options.speeds), 1.0 if options.trace else scenario.speed)
+    options = replace(options, trace=options.trace or scenario.generator)
+    with progress_bar() as progress:
+        setup = asyncio.run(_prepare(options, progress))
+        assert setup
+        rows = play(scenario, setup, speed, progress)
+    show_rows(name, setup, rows, options.as_json)
+
+
+async def _prepare(options: Options, progress: Progress) -> Setup | None:
     preparing = progress.add_task("Preparing", total=None)
     profile = await _profile(options)
     if options.save_profile:
@@ -85,7 +100,7 @@ async def _study(options: Options, progress: Progress) -> Findings | None:
     )
     progress.remove_task(preparing)
     scale = options.scale
-    setup = Setup(
+    return Setup(
         scale.workload(head(workload, options.requests)),
         options.workers,
         profile,
@@ -93,6 +108,13 @@ async def _study(options: Options, progress: Progress) -> Findings | None:
         options.timeout_s or scale.timeout_s,
         options.seed,
     )
+
+
+async def _study(options: Options, progress: Progress) -> Findings | None:
+    policies = choose_policies(options.policies)
+    setup = await _prepare(options, progress)
+    if setup is None:
+        return None
     speeds = options.speeds or [1.0]
     if options.url:
         async with options.connect(options.url) as endpoint:

@@ -14,16 +14,17 @@ from warmroute.benchmarks.workload import Request, Workload
 BLOCK_TOKENS = 256
 
 
-class _Prompt(NamedTuple):
+class Prompt(NamedTuple):
     tokens: int = 0
     blocks: tuple[int, ...] = ()
 
 
-class _Author(random.Random):
+class Author(random.Random):
     """Draws prompts and collects the requests that send them."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int | str, block_tokens: int = BLOCK_TOKENS) -> None:
         super().__init__(seed)
+        self._block_tokens = block_tokens
         self.requests: list[Request] = []
 
     def spread(self, median: float, sigma: float, most: float) -> float:
@@ -32,7 +33,7 @@ class _Author(random.Random):
     def size(self, median: float, sigma: float, most: int) -> int:
         return math.ceil(self.spread(median, sigma, most))
 
-    def popular(self, prompts: list[_Prompt]) -> _Prompt:
+    def popular(self, prompts: list[Prompt]) -> Prompt:
         """One of `prompts`, by Zipf's law."""
         return self.choices(prompts, [1 / rank for rank in range(1, len(prompts) + 1)])[0]
 
@@ -42,34 +43,34 @@ class _Author(random.Random):
             yield now_s
             now_s += self.expovariate(rate_per_s)
 
-    def extend(self, prompt: _Prompt, new_tokens: int) -> _Prompt:
-        tokens = prompt.tokens + new_tokens
-        kept = prompt.blocks[: prompt.tokens // BLOCK_TOKENS]
-        fresh = (self.getrandbits(64) for _ in range(len(kept), math.ceil(tokens / BLOCK_TOKENS)))
-        return _Prompt(tokens, (*kept, *fresh))
+    def extend(self, prompt: Prompt, new_tokens: int) -> Prompt:
+        tokens, size = prompt.tokens + new_tokens, self._block_tokens
+        kept = prompt.blocks[: prompt.tokens // size]
+        fresh = (self.getrandbits(64) for _ in range(len(kept), math.ceil(tokens / size)))
+        return Prompt(tokens, (*kept, *fresh))
 
-    def begin(self, prompt: _Prompt, output_tokens: int, arrival_s: float) -> None:
+    def begin(self, prompt: Prompt, output_tokens: int, arrival_s: float) -> None:
         session = f"session-{len(self.requests)}"
         self.requests.append(
             Request(prompt.tokens, output_tokens, prompt.blocks, arrival_s, session=session)
         )
 
-    def follow(self, prompt: _Prompt, output_tokens: int, delay_s: float) -> None:
+    def follow(self, prompt: Prompt, output_tokens: int, delay_s: float) -> None:
         after, session = len(self.requests) - 1, self.requests[-1].session
         self.requests.append(
             Request(prompt.tokens, output_tokens, prompt.blocks, None, after, delay_s, session)
         )
 
-    def history(self) -> _Prompt:
+    def history(self) -> Prompt:
         """The latest request's prompt, followed by its answer."""
         latest = self.requests[-1]
-        prompt = _Prompt(latest.prompt_tokens, tuple(latest.blocks))
+        prompt = Prompt(latest.prompt_tokens, tuple(latest.blocks))
         return self.extend(prompt, latest.output_tokens)
 
 
-def _chat(author: _Author, workers: int) -> None:
+def _chat(author: Author, workers: int) -> None:
     """People talk to a few assistants, think between turns, and sometimes paste a file."""
-    systems = [author.extend(_Prompt(), author.size(1200, 0.7, 6000)) for _ in range(6)]
+    systems = [author.extend(Prompt(), author.size(1200, 0.7, 6000)) for _ in range(6)]
 
     def message() -> int:
         pasted = author.random() < 0.2
@@ -83,9 +84,9 @@ def _chat(author: _Author, workers: int) -> None:
             author.follow(prompt, author.size(280, 0.8, 3000), author.spread(15, 0.9, 300))
 
 
-def _agents(author: _Author, workers: int) -> None:
+def _agents(author: Author, workers: int) -> None:
     """Tool loops: long, growing contexts, quick returns, and a compaction when they fill up."""
-    harnesses = [author.extend(_Prompt(), author.size(11_000, 0.3, 24_000)) for _ in range(3)]
+    harnesses = [author.extend(Prompt(), author.size(11_000, 0.3, 24_000)) for _ in range(3)]
     for start_s in author.starts_s(0.016 * workers, 2000):
         opening = author.extend(author.popular(harnesses), author.size(6000, 0.9, 40_000))
         author.begin(opening, author.size(200, 1.0, 6000), start_s)
@@ -98,9 +99,9 @@ def _agents(author: _Author, workers: int) -> None:
             author.follow(prompt, author.size(200, 1.0, 6000), pause_s)
 
 
-def _documents(author: _Author, workers: int) -> None:
+def _documents(author: Author, workers: int) -> None:
     """Independent questions about a library of long documents, too large for the fleet's cache."""
-    system = author.extend(_Prompt(), 600)
+    system = author.extend(Prompt(), 600)
     library = [
         author.extend(system, author.size(18_000, 0.7, 100_000)) for _ in range(40 * workers)
     ]
@@ -109,22 +110,22 @@ def _documents(author: _Author, workers: int) -> None:
         author.begin(prompt, author.size(150, 0.7, 1500), start_s)
 
 
-def _hot_prompt(author: _Author, workers: int) -> None:
+def _hot_prompt(author: Author, workers: int) -> None:
     """One long system prompt, in more demand than any one worker can meet."""
-    system = author.extend(_Prompt(), 12_000)
+    system = author.extend(Prompt(), 12_000)
     for start_s in author.starts_s(5.5 * workers, 200):
         prompt = author.extend(system, author.size(400, 1.1, 12_000))
         author.begin(prompt, author.size(150, 0.8, 2000), start_s)
 
 
-def _no_reuse(author: _Author, workers: int) -> None:
+def _no_reuse(author: Author, workers: int) -> None:
     """Nothing is shared, so only balance can help."""
     for start_s in author.starts_s(2.35 * workers, 400):
-        prompt = author.extend(_Prompt(), author.size(3500, 1.1, 100_000))
+        prompt = author.extend(Prompt(), author.size(3500, 1.1, 100_000))
         author.begin(prompt, author.size(220, 0.8, 3000), start_s)
 
 
-GENERATORS: dict[str, Callable[[_Author, int], None]] = {
+GENERATORS: dict[str, Callable[[Author, int], None]] = {
     "chat": _chat,
     "agents": _agents,
     "documents": _documents,
@@ -134,6 +135,6 @@ GENERATORS: dict[str, Callable[[_Author, int], None]] = {
 
 
 def generate(name: str, workers: int = 8, seed: int = 0) -> Workload:
-    author = _Author(seed)
+    author = Author(seed)
     GENERATORS[name](author, workers)
     return Workload(name, BLOCK_TOKENS, author.requests)

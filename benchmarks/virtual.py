@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count, islice
+from math import inf
 from random import Random
 
 from xxhash import xxh3_64_intdigest
@@ -18,7 +19,7 @@ from warmroute.benchmarks.results import Outcome
 from warmroute.benchmarks.virtual_worker import VirtualWorker
 from warmroute.benchmarks.workload import Request, Workload
 from warmroute.protos.heartbeat_pb2 import Heartbeat
-from warmroute.router.core.job import Errand, Job, Placement, Recall
+from warmroute.router.core.job import Errand, Job, Placement, Recall, Share
 from warmroute.workers.engine.batcher import Sequence
 from warmroute.workers.engine.profile import Profile
 
@@ -63,6 +64,15 @@ class _Call:
     cached_tokens: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class ErrandRun:
+    errand: Errand
+    ended_s: float
+    cached_tokens: int
+    # With the whole of each step that it took part in, though replies share those.
+    engine_s: float
+
+
 class VirtualFleet:
     def __init__(
         self,
@@ -76,18 +86,22 @@ class VirtualFleet:
         dispatch_s: float = DISPATCH_DELAY_S,
     ) -> None:
         self._requests = workload.requests
-        self._block_size = size = workload.block_tokens
+        self._block_size = workload.block_tokens
+        self._profile = profile
+        self._random = random
         self._policy = policy
         self._timeout_s = timeout_s
         self._on_done = on_done
         self._dispatch_s = dispatch_s
-        self._clock = clock = Clock()
-        self._workers = {
-            name: VirtualWorker(name, profile, size, clock, random, self._output, self._heartbeat)
-            for name in (f"worker-{number}" for number in range(workers))
-        }
+        self.clock = Clock()
+        self.workers: dict[str, VirtualWorker] = {}
+        for number in range(workers):
+            self.start_worker(f"worker-{number}")
+        self.errand_runs: list[ErrandRun] = []
+        # Requests that are due after this are not sent.
+        self.closes_at_s = inf
         self._calls: dict[Job | Sequence, _Call] = {}
-        self._errands: dict[Sequence, Job] = {}
+        self._errands: dict[Sequence, Errand] = {}
         self._followers: dict[int, list[int]] = defaultdict(list)
         self._outcomes: dict[int, Outcome] = {}
         # Output fills blocks too, but a workload's later prompts never repeat it.
@@ -95,60 +109,91 @@ class VirtualFleet:
         self._wake_at_s: float | None = None
 
     def run(self, speed: float) -> list[Outcome]:
-        for name, worker in self._workers.items():
+        for name, worker in self.workers.items():
             self._policy.observe(name, worker.snapshot(), 0.0)
         for index, request in enumerate(self._requests):
             if request.after is None:
-                self._clock.call_at((request.arrival_s or 0.0) / speed, self._arrive, index)
+                self.clock.call_at((request.arrival_s or 0.0) / speed, self._arrive, index)
             else:
                 self._followers[request.after].append(index)
-        self._clock.run()
-        return [self._outcomes[index] for index in range(len(self._requests))]
+        self.clock.run()
+        assert not self._calls
+        return [self._outcomes[index] for index in sorted(self._outcomes)]
+
+    def start_worker(self, name: str) -> VirtualWorker:
+        """The policy has yet to be given its snapshot."""
+        profile, size, random = self._profile, self._block_size, self._random
+        worker = self.workers[name] = VirtualWorker(
+            name, profile, size, self.clock, random, self._output, self._heartbeat
+        )
+        return worker
+
+    def stop_worker(self, name: str) -> VirtualWorker:
+        """Whatever it is serving fails."""
+        worker = self.workers.pop(name)
+        for sequence, errand in list(self._errands.items()):
+            if errand.worker == name:
+                del self._errands[sequence]
+                self._policy.finish(errand.job, self.clock.now_s)
+        for call in dict.fromkeys(self._calls.values()):
+            if call.worker is worker:
+                self._fail(call)
+        return worker
 
     def _arrive(self, index: int) -> None:
-        request, size, now_s = self._requests[index], self._block_size, self._clock.now_s
-        digests = list(request.blocks[: request.prompt_tokens // size])
-        job = Job(request.prompt_tokens, {size: digests}, _home_key(request), content=request)
+        request, size, now_s = self._requests[index], self._block_size, self.clock.now_s
+        if now_s > self.closes_at_s:
+            return
+        job = Job(
+            request.prompt_tokens,
+            {size: list(request.blocks[: request.prompt_tokens // size])},
+            _home_key(request),
+            request.adapter,
+            share=Share(request.tenant),
+            marks=request.marks,
+            content=request,
+        )
         self._calls[job] = _Call(index, job, now_s)
-        self._clock.call_at(now_s + self._timeout_s, self._time_out, job)
+        self.clock.call_at(now_s + self._timeout_s, self._time_out, job)
         self._policy.submit(job, now_s)
-        self._poll()
+        self.poll()
 
-    def _poll(self) -> None:
-        now_s = self._clock.now_s
+    def poll(self) -> None:
+        now_s = self.clock.now_s
         for decision in self._policy.poll(now_s):
             if isinstance(decision, Errand):
                 self._run_errand(decision)
                 continue
             call = self._calls[decision.job]
             if isinstance(decision, Placement):
-                worker = call.worker = self._workers[decision.worker]
-                self._clock.call_at(now_s + self._dispatch_s, self._start, call, worker)
+                worker = call.worker = self.workers[decision.worker]
+                self.clock.call_at(now_s + self._dispatch_s, self._start, call, worker)
             elif isinstance(decision, Recall):
-                self._clock.call_at(now_s + self._dispatch_s, self._abort, call, call.worker)
+                self.clock.call_at(now_s + self._dispatch_s, self._abort, call, call.worker)
                 call.worker = None
             else:
                 self._end(call, None)
         wake_at_s = self._policy.wake_at_s
         if wake_at_s is not None and (self._wake_at_s is None or wake_at_s < self._wake_at_s):
             self._wake_at_s = wake_at_s
-            self._clock.call_at(max(wake_at_s, now_s), self._wake, wake_at_s)
+            self.clock.call_at(max(wake_at_s, now_s), self._wake, wake_at_s)
 
     def _run_errand(self, errand: Errand) -> None:
         job = errand.job
         sequence = Sequence(job.prompt_tokens, 1, list(job.digests[self._block_size]))
-        self._errands[sequence] = job
-        worker = self._workers[errand.worker]
-        self._clock.call_at(self._clock.now_s + self._dispatch_s, worker.add, sequence)
+        self._errands[sequence] = errand
+        worker = self.workers[errand.worker]
+        self.clock.call_at(self.clock.now_s + self._dispatch_s, worker.add, sequence)
 
     def _wake(self, wake_at_s: float) -> None:
         if wake_at_s == self._wake_at_s:
             self._wake_at_s = None
-            self._poll()
+            self.poll()
 
-    def _heartbeat(self, name: str, heartbeat: Heartbeat) -> None:
-        self._policy.observe(name, heartbeat, self._clock.now_s)
-        self._poll()
+    def _heartbeat(self, worker: VirtualWorker, heartbeat: Heartbeat) -> None:
+        if self.workers.get(worker.name) is worker:
+            self._policy.observe(worker.name, heartbeat, self.clock.now_s)
+            self.poll()
 
     def _start(self, call: _Call, worker: VirtualWorker) -> None:
         if call.job not in self._calls:
@@ -173,13 +218,16 @@ class VirtualFleet:
             call.sequence = None
 
     def _output(self, sequence: Sequence) -> None:
-        now_s = self._clock.now_s
-        if job := self._errands.pop(sequence, None):
-            self._policy.finish(job, now_s, sequence.cached_tokens, 1)
-            self._poll()
+        now_s = self.clock.now_s
+        if errand := self._errands.pop(sequence, None):
+            cached_tokens = sequence.cached_tokens or 0
+            engine_s = self._profile.prefill_s(cached_tokens, sequence.prompt_tokens)
+            self.errand_runs.append(ErrandRun(errand, now_s, cached_tokens, engine_s))
+            self._policy.finish(errand.job, now_s, cached_tokens, 1)
+            self.poll()
             return
-        call = self._calls[sequence]
-        if call.worker is None:
+        call = self._calls.get(sequence)
+        if call is None or call.worker is None:
             return
         if call.first_token_s is None:
             call.first_token_s = now_s
@@ -199,7 +247,7 @@ class VirtualFleet:
                 failed=False,
             )
             self._end(call, outcome)
-        self._poll()
+        self.poll()
 
     def _time_out(self, job: Job) -> None:
         call = self._calls.get(job)
@@ -209,9 +257,9 @@ class VirtualFleet:
             self._fail(call)
 
     def _fail(self, call: _Call) -> None:
-        self._policy.finish(call.job, self._clock.now_s)
+        self._policy.finish(call.job, self.clock.now_s)
         self._end(call, None)
-        self._poll()
+        self.poll()
 
     def _end(self, call: _Call, outcome: Outcome | None) -> None:
         del self._calls[call.job]
@@ -224,8 +272,8 @@ class VirtualFleet:
             call.worker.name if call.worker else None,
         )
         for index in self._followers.pop(call.index, ()):
-            self._clock.call_at(
-                self._clock.now_s + self._requests[index].delay_s, self._arrive, index
+            self.clock.call_at(
+                self.clock.now_s + self._requests[index].delay_s, self._arrive, index
             )
         if self._on_done:
             self._on_done(self._outcomes[call.index])

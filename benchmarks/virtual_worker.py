@@ -24,7 +24,7 @@ class VirtualWorker:
         clock: Clock,
         random: Random,
         on_output: Callable[[Sequence], None],
-        on_heartbeat: Callable[[str, Heartbeat], None],
+        on_heartbeat: Callable[["VirtualWorker", Heartbeat], None],
     ) -> None:
         self.name = name
         self.batcher = Batcher(profile, block_size)
@@ -37,6 +37,9 @@ class VirtualWorker:
         self._heartbeats = 0
         self._delivered_s = 0.0
         self._reported_load = (0, 0)
+        # A new epoch for each start under the same name.
+        self.epoch = 0
+        self.adapters: list[str] = []
 
     def snapshot(self) -> Heartbeat:
         info = WorkerInfo(
@@ -44,8 +47,9 @@ class VirtualWorker:
             block_size=self.batcher.block_size,
             capacity_blocks=self.batcher.pool.capacity_blocks,
             context_tokens=self.batcher.context_tokens,
+            adapters=self.adapters,
         )
-        return Heartbeat(snapshot=True, worker=info, serving=True)
+        return Heartbeat(epoch=self.epoch, snapshot=True, worker=info, serving=True)
 
     def add(self, sequence: Sequence) -> None:
         self.batcher.add(sequence)
@@ -102,7 +106,9 @@ class VirtualWorker:
             return
         self._reported_load = load
         self._heartbeats += 1
-        heartbeat = Heartbeat(sequence=self._heartbeats, made_at_s=made_at_s, serving=True)
+        heartbeat = Heartbeat(
+            epoch=self.epoch, sequence=self._heartbeats, made_at_s=made_at_s, serving=True
+        )
         heartbeat.load.running, heartbeat.load.waiting = load
         heartbeat.load.kv_usage = batcher.kv_usage
         heartbeat.load.read_at_s = made_at_s
@@ -113,4 +119,4 @@ class VirtualWorker:
             )
         delay_s = self._random.uniform(*HEARTBEAT_DELAY_S)
         self._delivered_s = max(self._delivered_s, made_at_s + delay_s)
-        self._clock.call_at(self._delivered_s, self._on_heartbeat, self.name, heartbeat)
+        self._clock.call_at(self._delivered_s, self._on_heartbeat, self, heartbeat)

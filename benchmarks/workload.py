@@ -6,6 +6,8 @@ from typing import Annotated
 
 import msgspec
 
+from warmroute.router.core.job import Mark
+
 # A length read from a file.
 TokenCount = Annotated[int, msgspec.Meta(ge=0, le=100_000_000)]
 
@@ -27,6 +29,10 @@ class Request:
     # The pause that follows `after`. Speed leaves it alone.
     delay_s: float = 0.0
     session: str | None = None
+    # Only scenarios set these.
+    marks: Sequence[Mark] = ()
+    tenant: str = ""
+    adapter: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,6 +40,12 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.command(context_settings={"show_default": True})
 @click.argument("trace", required=False)
 @click.option(
+    "--scenario",
+    metavar="NAME",
+    help="Simulate one of: leases, marked, drain, restart, hot-prefix, join, eviction, steady, "
+    "flood. TRACE may then be left out.",
+)
+@click.option(
     "--workers",
     type=click.IntRange(1, 1024),
     default=8,
@@ -136,7 +142,19 @@ def bench(**options: Any) -> None:
     TRACE is a JSONL trace or request log, plain or gzipped, or one of the generators:
     chat, agents, documents, hot-prompt, no-reuse.
     """
-    if options["trace"] is None and options["save_profile"] is None:
+    if options["scenario"] is not None:
+        unfit = any(options[name] for name in ("knee", "policies", "url", "report"))
+        if (
+            unfit
+            or options["speeds"][1:]
+            or options["scale_tokens"] > 1
+            or options["scale_clock"] != 1
+        ):
+            raise click.UsageError(
+                "--scenario takes one speed, and cannot go with --knee, --policy, --url, --report "
+                "or --scale-*."
+            )
+    elif options["trace"] is None and options["save_profile"] is None:
         raise click.UsageError("Give a TRACE: a file, or a generator such as `chat`.")
     if options["knee"] and options["speeds"]:
         raise click.UsageError("--knee chooses the speeds, so --speed cannot be given with it.")

@@ -1,7 +1,6 @@
 """The prefixes that many requests share, and what it costs them that few workers have each."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from warmroute.router.core.job import Job
@@ -17,10 +16,11 @@ _MOST_HOT = 64
 class Hot:
     job: Job
     tokens: int
-    hits: int = 0
+    used_s: float
+    # Both fade.
+    hits: float = 0.0
     # What its requests have lost, and would not have with one more copy.
     regret_s: float = 0.0
-    used_s: float = 0.0
 
 
 class Demand:
@@ -28,11 +28,12 @@ class Demand:
         self._hits: OrderedDict[int, int] = OrderedDict()
         self._hot: OrderedDict[int, Hot] = OrderedDict()
 
-    def __iter__(self) -> Iterator[Hot]:
-        """The most hit first."""
-        return iter(sorted(self._hot.values(), key=lambda hot: -hot.hits))
+    def hottest(self) -> list[Hot]:
+        return sorted(self._hot.values(), key=lambda hot: -hot.hits)
 
-    def hit(self, digest: int, job: Job, tokens: int) -> Hot | None:
+    def hit(
+        self, digest: int, job: Job, tokens: int, half_life_s: float, now_s: float
+    ) -> Hot | None:
         """`job` has found its first `tokens` cached, and `digest` ends them."""
         hot = self._hot.pop(digest, None)
         if hot is None:
@@ -41,9 +42,15 @@ class Demand:
                 self._hits.popitem(last=False)
             if hits < _HOT_HITS:
                 return None
-            hot = Hot(job, tokens)
+            hot = Hot(job, tokens, now_s)
         self._hot[digest] = hot
         if len(self._hot) > _MOST_HOT:
             self._hot.popitem(last=False)
-        hot.hits += 1
+        # A trickle must never add up to a copy.
+        fade = 0.5 ** ((now_s - hot.used_s) / half_life_s)
+        hot.used_s, hot.hits, hot.regret_s = now_s, fade * hot.hits + 1, fade * hot.regret_s
         return hot
+
+    def forget(self, before_s: float) -> None:
+        while self._hot and next(iter(self._hot.values())).used_s < before_s:
+            self._hot.popitem(last=False)

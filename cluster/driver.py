@@ -116,14 +116,16 @@ class Driver:
                 raise UserError(f"Ray's {self._ray_pids[pid]} process has died")
         status: dict[str, Any] | None = None
         up = self._up - {"router"}
+        states = {"router": "down"}
         with suppress(OSError):
             status = get_json(f"{self._config.url}/status", 30, self._admin_key)
             workers = [worker for model in status["models"] for worker in model["workers"]]
             up = {"router"} | {worker["name"] for worker in workers if worker["usable"]}
+            states |= {worker["name"]: worker["state"] for worker in workers}
         for alert in self._logs.new_alerts():
             self._say(alert)
         for name in sorted(up ^ self._up):
-            self._say(f"{name} is {'up' if name in up else 'down'}")
+            self._say(f"{name} is {'up' if name in up else states.get(name, 'stopped')}")
         self._up = up
         return status
 

@@ -39,11 +39,13 @@ def _follow(admin: Admin, names: Collection[str], done: Callable[[list[Worker]],
     while True:
         workers = _workers(admin, names)
         now = dict.fromkeys(shown, "stopped") | {w["name"]: _describe(w) for w in workers}
+        is_over = done(workers)
         for name, state in now.items():
-            if shown.get(name) != state:
+            # A worker that is about to stop is still up at first.
+            if state != shown.get(name, None if is_over else "up"):
                 click.echo(f"{name}: {state}")
         shown = now
-        if done(workers):
+        if is_over:
             return
         time.sleep(_POLL_S)
 
@@ -105,7 +107,9 @@ def restart(admin: Admin, names: tuple[str, ...]) -> None:
     for name in names:
         if name not in launched:
             raise UserError(f"{name} is not one of the launched workers: {', '.join(launched)}")
-    for name in dict.fromkeys(names or launched):
+    # Those that are out go first, since a worker can be spared only while another serves.
+    up = {_engine(worker) for worker in _workers(admin, launched) if worker["state"] == "up"}
+    for name in sorted(dict.fromkeys(names or launched), key=up.__contains__):
         old_urls = [worker["url"] for worker in _workers(admin, [name])]
         admin.call("POST", f"/admin/launched/{quote(name, safe='')}/restart")
         click.echo(f"Restarting {name}")

@@ -1,5 +1,6 @@
 """Runs the scheduler's errands, each a one-token completion of a prefix that it wants cached."""
 
+import asyncio
 import logging
 from contextlib import suppress
 from time import monotonic
@@ -18,6 +19,9 @@ from warmroute.router.prompt import Content
 from warmroute.router.relay import Relay, WorkerFailed
 
 logger = logging.getLogger(__name__)
+
+# A source holds the blocks that it has offered for 30 s, unless the receiver asks for longer.
+_MAX_COPY_S = 60.0
 
 
 class _Offer(msgspec.Struct):
@@ -61,14 +65,12 @@ async def _completion(pool: Pool, errand: Errand) -> dict[str, Any]:
 
 
 async def _copy(pool: Pool, source: str, worker: str, body: dict[str, Any]) -> Usage | None:
-    """Has `worker` read the blocks from `source` through NIXL. None if that did not work.
-
-    The source holds the blocks until they have been read, or for 30 s.
-    """
-    with suppress(WorkerFailed, ApiError, msgspec.DecodeError):
+    """Has `worker` read the blocks from `source` through NIXL. None if that did not work."""
+    with suppress(WorkerFailed, ApiError, msgspec.DecodeError, TimeoutError):
         asking = body | {"kv_transfer_params": {"do_remote_decode": True}}
         ticket = msgspec.json.decode(await _post(pool, source, asking), type=_Offer)
-        return read_usage(await _post(pool, worker, body | msgspec.structs.asdict(ticket)))
+        async with asyncio.timeout(_MAX_COPY_S):
+            return read_usage(await _post(pool, worker, body | msgspec.structs.asdict(ticket)))
     return None
 
 

@@ -10,6 +10,7 @@ from itertools import count
 
 import pytest
 
+from tests.support import model_folders
 from tests.support.up import ask, assert_stops_cleanly, wait_until, workers
 from warmroute.benchmarks.local_fleet import WARMROUTE, local_fleet
 
@@ -17,6 +18,7 @@ CONFIG = """
 min_lease_tokens: 64
 models:
   - name: m
+    model: ./model
     engine: sim
     workers: 2
     cache_tokens: 32768
@@ -26,8 +28,16 @@ SLOW = {"max_tokens": 900, "extra_body": {"ignore_eos": True}}
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    config = tmp_path_factory.mktemp("scaling") / "fleet.yaml"
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scaling") / "model"
+    folder.mkdir()
+    model_folders.model_folder("smollm2", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def fleet(model_folder):
+    config = model_folder.with_name("fleet.yaml")
     config.write_text(CONFIG)
     with local_fleet(str(config)) as fleet:
         yield fleet
@@ -116,6 +126,17 @@ def test_a_rolling_restart_replaces_every_worker_and_nothing_else(fleet):
     assert after.keys() == before.keys()
     assert all(after[name]["url"] != before[name]["url"] for name in before)
     assert fleet.router_process() == router
+
+
+def test_a_restart_stops_at_a_worker_that_does_not_start_and_can_be_repeated(fleet, model_folder):
+    kept = workers(fleet)["m-1"]["url"]
+    with traffic(fleet):
+        away = model_folder.rename(model_folder.with_name("away"))
+        said = warmroute(fleet, "restart", status=1)
+        away.rename(model_folder)
+        assert said.splitlines()[-1].startswith("Error: m-0 did not start: ")
+        assert warmroute(fleet, "restart", "m-0").endswith("m-0: up\n")
+    assert workers(fleet)["m-1"]["url"] == kept
 
 
 def test_scaling_keeps_the_other_workers_and_outlasts_the_router(fleet):

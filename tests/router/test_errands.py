@@ -70,8 +70,8 @@ async def test_a_failed_errand_is_counted_and_does_not_hold_up_a_drain(fleet, st
     assert "quoted prompt" not in caplog.text
 
 
-@pytest.mark.parametrize("fault", [None, "no ticket", "source fails", "receiver fails"])
-async def test_a_copy_that_fails_is_computed(fleet, fault):
+@pytest.mark.parametrize("fault", [None, "no ticket", "source fails", "receiver fails", "stuck"])
+async def test_a_copy_that_fails_is_computed(fleet, fault, monkeypatch):
     request = chat(new_text())
     holder, heir, _ = await two_workers(fleet, request, copy=True)
 
@@ -82,10 +82,14 @@ async def test_a_copy_that_fails_is_computed(fleet, fault):
 
     async def fail_once(_):
         del heir.tap.handlers[COMPLETIONS]
+        if fault == "stuck":
+            await asyncio.Future()
         return web.Response(status=500)
 
     holder.tap.handlers[COMPLETIONS] = offer
-    if fault == "receiver fails":
+    if fault == "stuck":
+        monkeypatch.setattr("warmroute.router.errands._MAX_COPY_S", 1)
+    if fault in ("receiver fails", "stuck"):
         heir.tap.handlers[COMPLETIONS] = fail_once
     await drain_fully(fleet, holder.name)
     assert holder.tap.last_body["kv_transfer_params"] == {"do_remote_decode": True}

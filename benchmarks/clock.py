@@ -17,7 +17,8 @@ class Clock:
     def call_at(self, time_s: float, call: Callable[[*Ts], None], *arguments: *Ts) -> None:
         heappush(self._calls, (time_s, next(self._order), call, arguments))
 
-    def run(self) -> None:
-        while self._calls:
+    def run(self, until_s: float | None = None) -> None:
+        while self._calls and (until_s is None or self._calls[0][0] <= until_s):
             self.now_s, _, call, arguments = heappop(self._calls)
             call(*arguments)
+        self.now_s = max(self.now_s, until_s or 0.0)

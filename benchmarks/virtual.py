@@ -151,7 +151,8 @@ class VirtualFleet:
             request.adapter,
             share=Share(request.tenant),
             marks=request.marks,
-            content=request,
+            # Only an errand's way back to the prompt, which tells a policy nothing.
+            content=index,
         )
         self._calls[job] = _Call(index, job, now_s)
         self.clock.call_at(now_s + self._timeout_s, self._time_out, job)

@@ -183,7 +183,7 @@ SCENARIOS = {
     "eviction": Scenario(
         _eviction,
         "agents",
-        0.4,
+        0.25,
         "all requests but the batch jobs'",
         "",
         "mean TTFT is lower than with rebalancing off",

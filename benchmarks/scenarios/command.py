@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict, replace
+from typing import Any
 
 from rich.progress import Progress
 
@@ -35,7 +36,7 @@ def show_rows(name: str, setup: Setup, rows: list[Row], as_json: bool) -> None:
     met = scenario.met(*rows[:2])
     if as_json:
         shared = {"scenario": name, "workload": workload.name, "simulated": True}
-        records = [asdict(row) | shared | {"target_met": met} for row in rows]
+        records: list[dict[str, Any]] = [asdict(row) | shared | {"target_met": met} for row in rows]
         for record in records:
             record |= record.pop("summary")
             record["run"] = record.pop("policy")

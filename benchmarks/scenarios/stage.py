@@ -111,7 +111,7 @@ class Stage:
         size = self.setup.workload.block_tokens
         held: dict[str | None, set[int]] = defaultdict(set)
         carried: set[int] = set()
-        bounced: set[int] = set()
+        bounced: set[object] = set()
         served = sorted(self.outcomes, key=lambda outcome: -outcome.arrival_s - outcome.ttft_s)
         for run in self.fleet.errand_runs:
             while served and served[-1].arrival_s + served[-1].ttft_s < run.ended_s:
@@ -120,7 +120,7 @@ class Stage:
             job, worker = run.errand.job, run.errand.worker
             computed = job.digests[size][run.cached_tokens // size :]
             if held[worker].intersection(carried.intersection(computed)):
-                bounced.add(id(job.content))
+                bounced.add(job.content)
             held[worker].update(computed)
             carried.update(computed)
         return len(bounced)

@@ -126,8 +126,5 @@ class Keeper:
 def _is_kept(lease: Lease) -> bool:
     view = lease.view
     return (
-        view.usable
-        and not view.draining
-        and view.block_size == lease.block_size
-        and (view.knowledge == BLIND or view.has(lease.digests))
+        view.usable and not view.draining and (view.knowledge == BLIND or view.has(lease.digests))
     )

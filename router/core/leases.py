@@ -80,7 +80,7 @@ class Leases:
         self.denied = 0
         self.displaced = 0
         # The workers in service.
-        self.views: Sequence[WorkerView] = ()
+        self._views: Sequence[WorkerView] = ()
         self._rates = rates
         self._by_key: dict[str | int, Lease] = {}
         self._by_anchor: dict[int, dict[Lease, None]] = {}
@@ -105,6 +105,21 @@ class Leases:
         for power in range(len(digests).bit_length()):
             near = self._by_anchor.get(digests[(1 << power) - 1], ())
             yield from (lease for lease in near if lease.opens(digests))
+
+    def regroup(self, views: Sequence[WorkerView]) -> None:
+        """A worker may have come back with a smaller cache, or with blocks of another size."""
+        self._views = views
+        for view in views:
+            leases = sorted(self.on(view), key=lambda lease: not lease.name)
+            if self._is_over(view) or any(old.block_size != view.block_size for old in leases):
+                for lease in leases:
+                    self._drop(lease)
+                for lease in leases:
+                    homes = (v for v in (view, *views) if v.serves(lease.job))
+                    if home := next((v for v in homes if self.has_room(v, lease)), None):
+                        self._settle(lease, home)
+                    else:
+                        self.displaced += 1
 
     def use(self, ticket: Ticket, view: WorkerView, continued: bool, now_s: float) -> list[Mark]:
         """A job has been placed: renew the leases that it hits, and grant what it asks for."""
@@ -144,14 +159,17 @@ class Leases:
                 self._drop(lease)
 
     def has_room(self, view: WorkerView, lease: Lease) -> bool:
-        digests = lease.digests_on(view)
-        if view is lease.view and digests == lease.digests:
+        if lease in self.on(view):
             return True
+        digests = lease.digests_on(view)
         own_blocks = len(digests) - self._shared_blocks(digests, lease.tenant, view)
         return bool(digests) and not self._is_over(view, own_blocks, lease.job.prompt_tokens)
 
     def move(self, lease: Lease, view: WorkerView) -> None:
         self._remove(lease)
+        self._settle(lease, view)
+
+    def _settle(self, lease: Lease, view: WorkerView) -> None:
         lease.assign(view)
         # In blocks of another size it may be the same as another lease.
         if twin := self._by_key.get(lease.key):
@@ -203,9 +221,9 @@ class Leases:
             lease.uses = max(lease.uses, old.uses)
             lease.rolling |= not lease.name and (old.rolling or old.tokens < lease.tokens)
         self._add(lease)
-        budget_tokens = sum(other.lease_budget * other.block_size for other in self.views)
+        budget_tokens = sum(other.lease_budget * other.block_size for other in self._views)
         if self._is_over(view) and 2 * held.total() > budget_tokens:
-            for other in self.views:
+            for other in self._views:
                 other.crowded_until_s = now_s + _CROWDED_S
         gone: list[Lease] = []
 
@@ -222,10 +240,9 @@ class Leases:
             return not over()
 
         most_tokens = lease.job.share.leases * budget_tokens
+        fits = make_room(self.on(view), lambda: self._is_over(view))
         tenants = (other for other in self._by_key.values() if other.tenant == tenant)
-        if make_room(self.on(view), lambda: self._is_over(view)) and make_room(
-            tenants, lambda: held[tenant] > most_tokens
-        ):
+        if fits and make_room(tenants, lambda: held[tenant] > most_tokens):
             self.displaced += sum(now_s < rival.expires_s for rival in gone)
             for rival in gone:
                 _call_off(rival)

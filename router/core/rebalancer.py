@@ -47,7 +47,7 @@ class Rebalancer:
     def regroup(self, views: Sequence[WorkerView], ring: Ring) -> None:
         self._ring = ring
         self._targets = {v: None for v in views if v.knowledge != BLIND and not v.draining}
-        self.leases.views = views
+        self.leases.regroup(views)
         for view in self.errands.wishes.keys() - self._targets:
             self.errands.call_off(view)
 
@@ -74,7 +74,7 @@ class Rebalancer:
                 self._note_hit(ticket, view, now_s)
         if not (job.marks or self.leases):
             return []
-        return self.leases.use(ticket, view, self._returns.continues(job), now_s)
+        return self.leases.use(ticket, view, self._returns.conversation(job).continued, now_s)
 
     def keep_up(self, spare: Iterable[WorkerView], now_s: float) -> float:
         """Give the time of `spare` workers to errands. Returns when to look again."""
@@ -162,10 +162,11 @@ class Rebalancer:
     def _consider_move(self, span: Span, view: WorkerView, now_s: float) -> None:
         """`view` is evicting `span`. Another worker may have only older things to lose."""
         use, job = span.use, span.job
-        if use is None or use.moved or job is None or job.content is None:
+        if use is None or job is None or job.content is None:
             return
+        conversation = self._returns.conversation(job)
         chance, idle_s = self._returns.chance(span, now_s), now_s - use.used_s
-        if chance <= _SPARE_PRICE:
+        if conversation.moved or chance <= _SPARE_PRICE:
             return
         wish = Wish(job, job.prompt_tokens, "move", view, use, now_s + idle_s)
         best_gain, best = 0.0, None
@@ -186,7 +187,7 @@ class Rebalancer:
                 if gain > best_gain:
                     best_gain, best = gain, home
         if best:
-            use.moved = True
+            conversation.moved = True
             self.errands.wishes[best].append(wish)
 
     def _note_hit(self, ticket: Ticket, view: WorkerView, now_s: float) -> None:

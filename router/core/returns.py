@@ -5,6 +5,7 @@ a move the two must be told apart, since it is a batch of the second kind that e
 """
 
 from collections import OrderedDict, defaultdict
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
 from math import exp, frexp, log1p
@@ -25,26 +26,34 @@ _PRIOR = 2
 _Kind = tuple[bool, int]
 
 
+@dataclass(slots=True)
+class Conversation:
+    # It has had more than one turn.
+    continued: bool = False
+    # A conversation is moved at most once, so that it cannot bounce.
+    moved: bool = False
+
+
 class Returns:
     def __init__(self, reuse: Reuse) -> None:
         self._reuse = reuse
-        self._continued: OrderedDict[int, bool] = OrderedDict()
+        self._conversations: OrderedDict[int, Conversation] = OrderedDict()
         self._rates: dict[_Kind, Mean] = defaultdict(lambda: Mean(0.0))
         self._watched: list[tuple[float, int, _Kind, Span]] = []
         self._order = count()
 
     def note(self, job: Job, now_s: float) -> None:
         """Once for each request."""
-        self._continued[job.home_key] = self._continued.pop(job.home_key, None) is not None
-        if len(self._continued) > _CONVERSATIONS:
-            self._continued.popitem(last=False)
+        known = self._conversations.pop(job.home_key, None)
+        self._conversations[job.home_key] = Conversation(bool(known), bool(known and known.moved))
+        if len(self._conversations) > _CONVERSATIONS:
+            self._conversations.popitem(last=False)
         while self._watched and self._watched[0][0] <= now_s:
             _, _, kind, use = heappop(self._watched)
             self._rates[kind].add(use.superseded)
 
-    def continues(self, job: Job) -> bool:
-        """Whether its conversation has had more than one turn."""
-        return self._continued.get(job.home_key, False)
+    def conversation(self, job: Job) -> Conversation:
+        return self._conversations.get(job.home_key) or Conversation()
 
     def evicted(self, span: Span, now_s: float) -> None:
         use = span.use
@@ -72,5 +81,5 @@ class Returns:
         return 1 - (1 - self.chance(span, now_s)) * (1 - self.chance(span, later_s))
 
     def _kind(self, span: Span, use: Span, now_s: float) -> _Kind:
-        continued = span.job is not None and self.continues(span.job)
+        continued = span.job is not None and self.conversation(span.job).continued
         return continued, frexp(now_s - use.used_s)[1]

@@ -50,8 +50,6 @@ class Span:
     output_blocks: int = 0
     # Set once a later prompt has gone on from most of this span, so that nothing will return to it.
     superseded: bool = False
-    # A prompt is moved at most once between its uses, so that it cannot bounce.
-    moved: bool = False
     # In a worker's cache: the same prompt in the fleet's history, and the job that left it.
     use: "Span | None" = None
     job: Job | None = None

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
 from warmroute.benchmarks.knee import KNEE_IN_SLO, Knee
-from warmroute.benchmarks.policies import POLICIES
+from warmroute.benchmarks.policies import ENTRIES
 from warmroute.benchmarks.results import Summary
 
 OURS = "warmroute"
@@ -74,7 +74,7 @@ class Findings:
 
     def peers_at(self, speed: float) -> list[Summary]:
         """The best peer, which is the one with the lowest mean TTFT, comes first."""
-        return [s for s in self.at(speed) if self.simulated and POLICIES[s.policy].peer]
+        return [s for s in self.at(speed) if self.simulated and ENTRIES[s.policy].peer]
 
     def rows(self, speed: float) -> Iterator[Row]:
         peers, ours = self.peers_at(speed), None

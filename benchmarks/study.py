@@ -12,7 +12,7 @@ from warmroute.benchmarks.findings import OURS, Findings
 from warmroute.benchmarks.generators import GENERATORS, generate
 from warmroute.benchmarks.knee import KNEE_IN_SLO, KNEE_MULTIPLES, Knee, find_knee
 from warmroute.benchmarks.live import replay
-from warmroute.benchmarks.policies import POLICIES
+from warmroute.benchmarks.policies import ENTRIES, POLICIES
 from warmroute.benchmarks.results import Summary, floor, summarize
 from warmroute.benchmarks.runner import Runner, Setup, open_runner
 from warmroute.benchmarks.traces import read_trace
@@ -31,8 +31,8 @@ def load_workload(
 
 
 def choose_policies(names: Sequence[str]) -> list[str]:
-    if unknown := [name for name in names if name not in POLICIES]:
-        raise BenchError(f"There is no policy {unknown[0]}. Choose from: {', '.join(POLICIES)}.")
+    if unknown := [name for name in names if name not in ENTRIES]:
+        raise BenchError(f"There is no policy {unknown[0]}. Choose from: {', '.join(ENTRIES)}.")
     return list(dict.fromkeys(names)) or list(POLICIES)
 
 
@@ -72,7 +72,7 @@ async def study_virtual(
 
 async def peer_knee(runner: Runner, policies: Sequence[str]) -> Knee:
     # The list opens with its weakest rules. A strong one in the lead saves runs.
-    peers = [policy for policy in reversed(policies) if POLICIES[policy].peer]
+    peers = [policy for policy in reversed(policies) if ENTRIES[policy].peer]
     if not peers:
         raise BenchError("--knee needs at least one peer among the policies.")
     knee = await find_knee(runner.run, peers)

@@ -14,7 +14,7 @@ from random import Random
 from xxhash import xxh3_64_intdigest
 
 from warmroute.benchmarks.clock import Clock
-from warmroute.benchmarks.policies import POLICIES, Policy
+from warmroute.benchmarks.policies import ENTRIES, Policy
 from warmroute.benchmarks.results import Outcome
 from warmroute.benchmarks.virtual_worker import VirtualWorker
 from warmroute.benchmarks.workload import Request, Workload
@@ -40,7 +40,7 @@ def simulate(
 ) -> list[Outcome]:
     """One outcome for each request. A client waits `timeout_s` for its first token."""
     random = Random(seed)
-    rule = POLICIES[policy].build(Random(random.random()))
+    rule = ENTRIES[policy].build(Random(random.random()))
     return VirtualFleet(workload, rule, workers, profile, timeout_s, random, on_done).run(speed)
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from random import Random
 from typing import Protocol
 
 from warmroute.benchmarks.policies import peers
 from warmroute.protos.heartbeat_pb2 import Heartbeat
-from warmroute.router.core.job import Decision, Job
+from warmroute.router.core.cost import Weights
+from warmroute.router.core.job import Decision, Job, Upkeep
 from warmroute.router.core.scheduler import Scheduler
 
 
@@ -34,6 +36,10 @@ class Policy(Protocol):
 class Entry:
     build: Callable[[Random], Policy]
     peer: bool = True
+
+
+def _without(weights: Weights) -> Entry:
+    return Entry(lambda _: Scheduler(weights=weights), peer=False)
 
 
 # A tuned entry has the settings, among those its program offers, that did best in a search on the
@@ -68,3 +74,16 @@ POLICIES = {
     "dynamo-tuned": Entry(partial(_TIGHT_DYNAMO, overlap_credit=3, shortest_first=True)),
     "dynamo-sticky": Entry(partial(_TIGHT_DYNAMO, overlap_credit=10, shortest_first=True)),
 }
+
+# warmroute with one mechanism off. These run only when they are named.
+ABLATIONS = {
+    "no-late-binding": _without(Weights(late_binding=False, recall=False)),
+    "no-recall": _without(Weights(recall=False)),
+    "no-guard": _without(Weights(guard=inf)),
+    "no-eviction-cost": _without(Weights(eviction=0)),
+    "no-recompute-cost": _without(Weights(recompute=0)),
+    "no-decode-cost": _without(Weights(stall=0, crowding=0)),
+    "no-headroom": _without(Weights(headroom=0)),
+    "no-rebalancing": Entry(lambda _: Scheduler(upkeep=Upkeep(enabled=False)), peer=False),
+}
+ENTRIES = POLICIES | ABLATIONS

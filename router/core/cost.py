@@ -10,31 +10,32 @@ from warmroute.router.core.reuse import Reuse
 from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
 
+# Past this part of its cache, one more job in flight gains a worker little more.
+_WELL_FILLED = 0.5
+# Enough to break a tie, as a part of the job's prefill.
+_HOME_DISCOUNT = 0.01
+
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    """Ratios without units, so that they hold on any hardware. The load test varies them."""
+    """Ratios without units, so that they hold on any hardware. The load test turns each off."""
 
     # Recomputing takes time from all who wait, as well as from the job itself.
-    recompute: float = 7.0
-    idle: float = 1.0
-    # The delay to replies under way, and to the job's own, against a delay to a first token.
+    recompute: float = 12.0
+    # The delay to each reply under way, against a delay to a first token: from the job's prefill,
+    # and from its context, which every step reads.
     stall: float = 0.1
-    crowding: float = 0.1
+    crowding: float = 0.2
     # For recomputing what the job evicts.
-    eviction: float = 0.3
-    # The loss that the eviction guard tolerates. Infinity turns it off.
-    guard: float = 0.06
-    # The guard yields after about this many times a job's own prefill.
-    patience: float = 10.0
-    guard_wait: float = 0.3
+    eviction: float = 0.1
+    # The loss of hits that the eviction guard tolerates, against the gain from a larger batch.
+    guard: float = 0.8
+    # The guard yields to a job that has waited this many times its own prefill.
+    patience: float = 12.0
     # The part of a cache that long prompts leave free for short ones.
     headroom: float = 0.05
-    # What a job's home on the ring is let off, as a part of its prefill.
-    home: float = 0.02
     late_binding: bool = True
     recall: bool = True
-    follow: bool = True
 
 
 class Costs:
@@ -47,11 +48,11 @@ class Costs:
         """The cost of a job's prefill and reply, once the worker has turned to it."""
         weights, rates = self._weights, self._rates
         fleet_token_s, replies = rates.pace.token_s, len(view.running)
-        # An idle worker's time is taken from nobody yet.
-        recompute = weights.recompute if replies else min(weights.recompute, weights.idle)
+        # An idle worker's time is taken only from those who are yet to come.
+        recompute = weights.recompute if replies else weights.recompute / 3
         if view is ticket.home:
             # Where no events say who holds a prefix, its home most likely does.
-            recompute = 0.0 if view.knowledge == BLIND else recompute - weights.home
+            recompute = 0.0 if view.knowledge == BLIND else recompute - _HOME_DISCOUNT
         cost_s = work * (view.token_s * (1 + weights.stall * replies) + recompute * fleet_token_s)
         cost_s += self.decoding_s(ticket.job, view)
         if outsiders := view.outsiders.count(now_s):
@@ -60,9 +61,8 @@ class Costs:
 
     def decoding_s(self, job: Job, view: WorkerView) -> float:
         """Each step reads every reply's context, so the job slows the others and they slow it."""
-        context = view.context_blocks + len(view.running) * (
-            job.prompt_tokens / view.block_size + 1
-        )
+        blocks = job.prompt_tokens / view.block_size + 1
+        context = view.context_blocks + len(view.running) * blocks
         return self._weights.crowding * self._rates.decode_s.value * context / view.capacity_blocks
 
     def evicted(
@@ -88,14 +88,16 @@ class Costs:
         pinned, typical_work = view.pinned_blocks + claimed, rates.request_work.value
         cost_s = 0.0
 
-        over = pinned + blocks - capacity * (0.97 - weights.headroom * min(work / typical_work, 1))
-        over += max(view.leased_blocks - view.pinned_leased_blocks - held, 0)
+        over = pinned + blocks - capacity * (1 - weights.headroom * min(work / typical_work, 1))
+        crowded = now_s < view.crowded_until_s
+        if not crowded:
+            over += max(view.leased_blocks - view.pinned_leased_blocks - held, 0)
         if over > 0 and held and view.running:
             over -= view.pinned_prefix(digests)
         fits = over <= 0 or not view.running
         if not fits:
             cost_s += rates.decode_s.value * min(over / pinned, 4)
-        if job.marks:
+        if job.marks and not crowded:
             # A lease with no room here would cost this prefix or another its next hit.
             marked = max(mark.tokens for mark in job.marks) // view.block_size - held
             if view.leased_blocks + marked > view.lease_budget > 0:
@@ -104,15 +106,14 @@ class Costs:
         saving, turnover_s = self.evicted(view, digests, blocks - held, now_s)
         if not saving:
             return cost_s, fits, True
-        saving *= view.token_s
+        saving *= view.token_s * self._reuse.cascade(turnover_s)
         cost_s += weights.eviction * saving * turnover_s
 
         # One more job in flight shares each step's fixed cost, which matters less the fuller the
         # worker is. The guard weighs that against the hits which the same memory would give.
-        full = pinned / capacity
-        waited = (now_s - ticket.arrived_s) / (max(work, typical_work) * view.token_s)
-        tolerated = weights.guard * (1 + (waited / weights.patience) ** 2)
-        excess = saving * capacity / blocks * full * (full + 0.3) / tolerated
+        full = min(pinned / capacity, _WELL_FILLED)
+        gain = weights.guard * rates.step_share
+        excess = saving * capacity / blocks * full * (full + 0.3) / gain
         if excess <= 1:
             return cost_s, fits, True
-        return cost_s + weights.guard_wait * rates.decode_s.value * (1 - excess**-0.5), fits, False
+        return cost_s + rates.decode_s.value * (1 - excess**-0.5), fits, False

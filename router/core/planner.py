@@ -7,6 +7,7 @@ the jobs behind it count on a longer wait. No plan outlives the round that made 
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from heapq import nsmallest
 from math import inf
 from operator import itemgetter
 
@@ -17,6 +18,10 @@ from warmroute.router.core.view import WorkerView
 
 # Small prefills share a step, until together they are this many times the fixed cost.
 _SMALL_BATCH = 2.0
+# A prefill is recalled only if what is left of it is this many times the job that would pass.
+_PASSING = 3.0
+# The part of that rest which counts as a delay to the passing job's reply.
+_INTERLEAVING = 0.6
 
 
 @dataclass(slots=True)
@@ -28,6 +33,8 @@ class _Slot:
     # Whether it can take any job now, and if not, how much more work fits in its next step.
     ready: bool = True
     spare_work: float = 0.0
+    # The guard has kept a job out, so those behind it must not slip past.
+    guarded: bool = False
     # A prefill that could be recalled, the work that would be put off, and the wait until it is.
     long: Ticket | None = None
     long_work: float = 0.0
@@ -83,16 +90,27 @@ class Round:
     def choose(self, ticket: Ticket) -> Choice | None:
         """None if the job is to wait."""
         job, costs, now_s = ticket.job, self._costs, self._now_s
+        own_s = max(ticket.work, self._rates.request_work.value) * self._rates.pace.token_s
+        overdue = now_s - ticket.arrived_s > self._weights.patience * own_s
+        views = [
+            view
+            for view in self.open
+            if (overdue or not self._slots[view].guarded)
+            and self._could_take(ticket, self._slots[view])
+        ]
+        if not views:
+            return None
         offers = []
-        for view in self.open | dict.fromkeys(ticket.holders):
+        for view in dict.fromkeys((*views, *ticket.holders, *self._soonest())):
             if view in ticket.held:
                 slot = self._slots[view]
                 held = ticket.held[view] = view.match(view.digests(job), ticket.held[view])
                 work = view.quote(job, held)[1]
                 wait_s, recalled = slot.wait_s, None
-                if slot.long and self._may_pass(ticket, work, slot):
-                    # The long job pays for this one, and for being sent again.
+                if self._may_pass(ticket, work, slot):
+                    # The long job waits for this one and is sent again, then stalls its reply.
                     passing_s = slot.recall_s + (work + 3 * self._rates.fixed_work) * view.token_s
+                    passing_s += _INTERLEAVING * slot.long_work * view.token_s
                     if passing_s < wait_s:
                         wait_s, recalled = passing_s, slot.long
                 cost_s = wait_s + costs.running_s(ticket, view, work, now_s)
@@ -112,28 +130,29 @@ class Round:
             return None
 
         view, slot, work, recalled, fits, let_in = best
+        let_in = overdue or (let_in and not slot.guarded)
         ready = view in self.open and (slot.ready or recalled or work <= slot.spare_work)
         if (fits and let_in and ready) or not self._weights.late_binding:
             return Choice(view, recalled)
         self.wanted.add(view)
-        if fits and not let_in:
-            # What the guard protects grows older, and the guard itself yields.
-            pause_s = max(work, self._rates.request_work.value) * view.token_s / 2
-            self.wake_at_s = min(self.wake_at_s, now_s + pause_s)
-            return None
-        self.open.pop(view, None)
-        slot.long = None
+        if fits and ready:
+            # What the guard protects grows older, so it is asked again.
+            slot.guarded = True
+            self.wake_at_s = min(self.wake_at_s, now_s + own_s / 4)
+        else:
+            self.open.pop(view, None)
+            slot.long = None
         slot.wait_s += work * view.token_s
         slot.claimed_blocks += view.blocks_for(job)
         return None
 
     def _survey_prefill(self, view: WorkerView, ticket: Ticket, slot: _Slot) -> None:
         now_s, rates, token_s = self._now_s, self._rates, view.token_s
-        # The next job sets out while the last step runs, so that the engine never waits for it.
-        # Sent any sooner, it could join that step and hold up the first token.
+        # An engine with no replies to write would idle between prefills, so the next job sets out
+        # while the last step runs. Any sooner, it could join that step and hold up its first token.
         fixed_s = rates.fixed_work * token_s
         ready_at_s = max(ticket.sent_s + fixed_s, view.free_at_s - fixed_s)
-        if self._weights.follow:
+        if len(view.running) == 1:
             slot.ready = ready_at_s <= now_s <= view.free_at_s + fixed_s
             if now_s < ready_at_s:
                 self.wake_at_s = min(self.wake_at_s, ready_at_s)
@@ -148,9 +167,22 @@ class Round:
             step_s = rates.work(done, int(step_end)) * token_s
             slot.recall_s = max(ticket.progress_s + step_s - now_s, 0)
 
+    def _soonest(self) -> list[WorkerView]:
+        """The busy worker that will be free first, which may be worth waiting for."""
+        busy = (view for view, slot in self._slots.items() if not slot.ready)
+        return nsmallest(1, busy, key=lambda view: self._slots[view].wait_s)
+
+    def _could_take(self, ticket: Ticket, slot: _Slot) -> bool:
+        work = ticket.work
+        return slot.ready or work <= slot.spare_work or self._may_pass(ticket, work, slot)
+
     def _may_pass(self, ticket: Ticket, work: float, slot: _Slot) -> bool:
-        assert slot.long
         return (
-            2 * (work + self._rates.fixed_work) < slot.long_work
-            and ticket.job.priority <= slot.long.job.priority
+            slot.long is not None
+            and _PASSING * (work + self._rates.fixed_work) < slot.long_work
+            # A priority orders only its own tenant's jobs.
+            and (
+                ticket.job.priority <= slot.long.job.priority
+                or ticket.job.share != slot.long.job.share
+            )
         )

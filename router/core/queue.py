@@ -12,6 +12,9 @@ from itertools import count, islice
 
 from warmroute.router.core.ticket import Ticket
 
+# A recalled job goes on soon, before what it has computed is evicted.
+_RESUME = 0.1
+
 _Entry = tuple[int, float, int, Ticket]
 
 
@@ -77,7 +80,8 @@ class Queue:
             # A tenant cannot save up turns while it is idle.
             lane.clock = max(lane.clock, self._clock)
             self._busy.add(lane)
-        entry = self._entries[ticket] = (job.priority, ticket.work, next(self._order), ticket)
+        rank = ticket.work if ticket.most_cached_tokens is None else _RESUME * ticket.work
+        entry = self._entries[ticket] = (job.priority, rank, next(self._order), ticket)
         insort(lane.entries, entry)
         self._missing.setdefault(ticket.missing, {})[ticket] = None
         self._count(lane, ticket, 1)

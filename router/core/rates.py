@@ -47,7 +47,15 @@ class Rates:
         self.attention = 1 / 30_000
         self.decode_s = Mean(1.0)
         self.output_tokens = Mean(256.0)
+        # The steps that a reply takes, times the part of a cache that it holds meanwhile.
+        self.full_steps = Mean(1.0)
         self.request_work = Mean(1000.0)
+
+    @property
+    def step_share(self) -> float:
+        """The part of an engine's time that would go to steps' fixed costs, were it always full."""
+        step_work = self.full_steps.value * self.fixed_work
+        return step_work / (step_work + self.request_work.value)
 
     def work(self, cached_tokens: int, prompt_tokens: int) -> float:
         """What computing a prompt's uncached tail takes."""

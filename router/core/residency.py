@@ -35,6 +35,8 @@ class Residency:
     def __init__(self) -> None:
         self.tiers: dict[int, set[int]] = {GPU: set(), CPU: set(), DISK: set()}
         self.blocks = self.tiers[GPU]
+        # The slower tiers that have ever held anything, fastest first.
+        self.offloaded: list[int] = []
         self._expected: tuple[int, int] | None = None
 
     def apply(self, heartbeat: Heartbeat) -> None:
@@ -49,3 +51,5 @@ class Residency:
             tier = self.tiers[change.tier]
             tier.difference_update(change.removed)
             tier.update(change.stored)
+            if change.tier != GPU and change.tier not in self.offloaded:
+                self.offloaded = sorted((*self.offloaded, change.tier))

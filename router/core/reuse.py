@@ -6,7 +6,7 @@ are. The history is longer than the fleet's cache, so it sees the returns that c
 """
 
 from collections.abc import Sequence
-from math import frexp
+from math import exp, frexp
 
 from warmroute.router.core.spans import Span, Spans
 
@@ -17,6 +17,8 @@ _EDGES_S = [0.0] + [2.0 ** (_LOWEST_POWER + index) for index in range(_BINS)]
 # Both as multiples of the fleet's cache.
 _HISTORY = 4
 _HALF_LIFE = 16
+# Beyond this the chance of no return is too small to be known.
+_MOST_RETURNS = 1.6
 
 
 def _bin(idle_s: float) -> int:
@@ -44,6 +46,7 @@ class Reuse:
         self._returned = _Tally()
         self._ended = _Tally()
         self._hazards = [0.0] * _BINS
+        self._cascades = [1.0] * _BINS
         self._uses_until_fit = 0
         self._blocks_since_fit = 0
 
@@ -51,6 +54,10 @@ class Reuse:
         """The chance, for each second, that a span in a worker's cache is asked for now."""
         use = span.use
         return 0.0 if use is None or use.superseded else self._hazards[_bin(now_s - use.used_s)]
+
+    def cascade(self, idle_s: float) -> float:
+        """How many evictions one eviction makes, as each prefix that returns evicts another."""
+        return self._cascades[_bin(idle_s)]
 
     def arrive(self, digests: Sequence[int], now_s: float) -> None:
         """A prompt has come, which counts as a return to all that it shares with earlier ones."""
@@ -88,10 +95,13 @@ class Reuse:
         for span in self._history:
             if not span.superseded:
                 seen.add(span.end - span.start, now_s - span.used_s)
-        outlasted = 0.0
+        outlasted = returns = 0.0
         for index in reversed(range(_BINS)):
             width_s = _EDGES_S[index + 1] - _EDGES_S[index]
             # A little idleness with no return is assumed, so that one early return is no law.
             at_risk_s = seen.block_s[index] + (outlasted + 1 + self.capacity_blocks / 50) * width_s
             self._hazards[index] = self._returned.blocks[index] / at_risk_s
             outlasted += seen.blocks[index]
+            # A prefix stays away for good with the chance exp(-returns).
+            returns += self._hazards[index] * width_s
+            self._cascades[index] = exp(min(returns, _MOST_RETURNS))

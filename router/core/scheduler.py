@@ -18,12 +18,13 @@ from warmroute.router.core.rebalancer import Rebalancer
 from warmroute.router.core.residency import StreamGap
 from warmroute.router.core.reuse import Reuse
 from warmroute.router.core.ring import Ring
+from warmroute.router.core.shelter import Shelter
 from warmroute.router.core.spans import Span
 from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
 
-# A round looks at this many jobs, and at least one for each worker, so a long queue costs no more.
-_LOOK_AHEAD = 16
+# A round looks at this many jobs, and one more for each worker, so a long queue costs no more.
+_LOOK_AHEAD = 64
 # The busy workers that a job may wait for.
 _HOLDERS = 3
 # Long enough for a dead engine's agent to say so.
@@ -50,6 +51,7 @@ class Scheduler:
         self._errands = self._rebalancer.errands
         self.leases = self._rebalancer.leases
         self._queue = Queue()
+        self._shelter = Shelter(self.rates)
         self._tickets: dict[Job, Ticket] = {}
         # Those that have never been placed, in order of arrival.
         self._unplaced: OrderedDict[Ticket, None] = OrderedDict()
@@ -100,8 +102,8 @@ class Scheduler:
         view.draining = view.handed_over = False
         self._regroup(now_s)
 
-    def end_lease(self, name: str) -> None:
-        self.leases.end(name)
+    def end_lease(self, key: str | int) -> None:
+        self.leases.end(key)
 
     def lose(self, name: str, now_s: float) -> None:
         """Its jobs stay counted until they are finished."""
@@ -120,10 +122,13 @@ class Scheduler:
             self._reuse.arrive(job.digests[min(job.digests)], now_s)
         if self._enqueue(ticket, now_s):
             self.rates.request_work.add(ticket.work + 1)
+            self._shelter.note(ticket, now_s)
             self._shed()
 
     def poll(self, now_s: float) -> list[Decision]:
         if self._changed or (self.wake_at_s is not None and self.wake_at_s <= now_s):
+            if self._shelter.review(self._queue, self._views, now_s):
+                self._regroup(now_s)
             self._changed = False
             wake_at_s = min(self._expire(now_s), self._plan(now_s), self._keep_up(now_s))
             self.wake_at_s = wake_at_s if wake_at_s < inf else None
@@ -154,7 +159,7 @@ class Scheduler:
             self._unplaced.pop(ticket, None)
             self._queue.remove(ticket)
             return
-        if output_tokens is not None and not ticket.copied:
+        if output_tokens is not None and not ticket.errand:
             self._learn(ticket, view, cached_tokens, output_tokens, now_s)
         kept = Span(ticket.digests, 0, ticket.stored_blocks, now_s, job=job)
         if output_tokens is not None or ticket.prefilled_s is not None:
@@ -162,7 +167,7 @@ class Scheduler:
             blocks = (job.prompt_tokens + (output_tokens or 0)) // view.block_size
             kept.output_blocks = max(blocks - kept.end, 0)
         if ticket.errand:
-            wish = self._errands.finish(ticket, output_tokens is not None, now_s)
+            wish = self._errands.finish(ticket, output_tokens is not None, cached_tokens, now_s)
             kept.job, kept.use = wish.job, wish.use
         elif job.digests:
             kept.use = self._reuse.release(job.digests[min(job.digests)], now_s)
@@ -177,9 +182,9 @@ class Scheduler:
         now_s: float,
     ) -> None:
         rates, prefilled_s = self.rates, ticket.prefilled_s
-        if not ticket.errand:
-            rates.output_tokens.add(output_tokens)
-            rates.decode_s.add(now_s - (prefilled_s or ticket.sent_s))
+        rates.output_tokens.add(output_tokens)
+        rates.full_steps.add(max(output_tokens, 1) * ticket.blocks / view.capacity_blocks)
+        rates.decode_s.add(now_s - (prefilled_s or ticket.sent_s))
         if prefilled_s is None and output_tokens <= 1:
             prefilled_s = now_s
         if prefilled_s is not None and prefilled_s > ticket.sent_s:
@@ -211,6 +216,7 @@ class Scheduler:
         # An engine refuses a prompt past its context, so that one gets it only if all would.
         views = [v for v in views if job.prompt_tokens < v.info.context_tokens] or views
         views = [view for view in views if view.suspect_until_s <= now_s] or views
+        views = self._shelter.allowed(ticket, views)
         if not views:
             self._refuse(ticket, 503, "No worker can serve this request.", 1.0)
             return False
@@ -280,14 +286,16 @@ class Scheduler:
         placed = True
         while placed and plan.open:
             placed = False
-            for ticket in self._queue.first(max(_LOOK_AHEAD, len(self._views))):
+            for ticket in self._queue.first(_LOOK_AHEAD + len(self._views)):
                 if not plan.open:
                     break
                 if ticket in seen or ticket not in self._queue:
                     continue
                 seen.add(ticket)
                 choice = plan.choose(ticket)
-                if choice and self._rebalancer.protect(ticket, choice.view, now_s):
+                # A touch would only wait behind a prefill that is to be recalled.
+                free = choice and not choice.recalled
+                if choice and free and self._rebalancer.protect(ticket, choice.view, now_s):
                     self._hand_out_errands()
                     plan.survey(choice.view)
                     plan.open.pop(choice.view, None)
@@ -305,11 +313,9 @@ class Scheduler:
 
     def _keep_up(self, now_s: float) -> float:
         """Give spare time to errands, and end the drains and joins that are over."""
-        wake_at_s = self._rebalancer.review(now_s)
-        if any(self._errands.wishes.values()):
-            spare = [view for view in self._views if view not in self._wanted]
-            wake_at_s = min(wake_at_s, self._errands.advance(spare, now_s))
-            self._hand_out_errands()
+        spare = (view for view in self._views if view not in self._wanted)
+        wake_at_s = self._rebalancer.keep_up(spare, now_s)
+        self._hand_out_errands()
         for view in self._moving:
             pending = list(self._errands.pending())
             if view.draining > view.handed_over and not any(

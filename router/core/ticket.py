@@ -17,6 +17,7 @@ class Ticket:
     # Whether the scheduler made the job itself, and if so, whether another worker sends its blocks.
     errand: bool = False
     copied: bool = False
+    # Set once it has been recalled.
     most_cached_tokens: int | None = None
 
     # While it waits: the blocks that each worker was last seen to have, and those with the most.

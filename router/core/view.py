@@ -22,7 +22,7 @@ from warmroute.router.core.spans import Span, Spans, common_blocks, longest_shar
 from warmroute.router.core.ticket import Ticket
 
 # The work of loading a token from a slower tier. These are assumed, not learned.
-_LOAD_WORK = {CPU: 0.1, DISK: 0.4}
+_LOAD_WORK: dict[int, float] = {CPU: 0.1, DISK: 0.4}
 # A reply can overtake the heartbeat that reports its blocks, but not by this long.
 _REPORT_GRACE_S = 1.0
 # A prefill that is this late is stuck on something else, such as fetching an image.
@@ -66,6 +66,8 @@ class WorkerView:
         # The blocks under lease, and how many of them jobs in flight hold.
         self.leased_blocks = 0
         self.pinned_leased_blocks = 0
+        # Until then the fleet has more marks than room, and keeps no memory free for leases.
+        self.crowded_until_s = -inf
         self._lease_share = lease_share
         self._rates = rates
         # Blocks that jobs will store, so that their siblings can follow before any event.
@@ -104,8 +106,10 @@ class WorkerView:
     def match(self, digests: Sequence[int], guess: int = 0) -> int:
         """The leading blocks that are on the GPU, or on their way. A right `guess` saves time."""
         resident, promised = self.residency.blocks, self._promised
-        if not guess or digests[guess - 1] not in resident:
+        if guess and digests[guess - 1] not in resident:
             guess = 0
+        if guess == len(digests) or not (digests[guess] in resident or digests[guess] in promised):
+            return guess
         return held_blocks(digests, promised, held_blocks(digests, resident, guess))
 
     def has(self, digests: Sequence[int]) -> bool:
@@ -114,10 +118,10 @@ class WorkerView:
     def quote(self, job: Job, blocks: int) -> tuple[int, float]:
         """The cached tokens and the work of a job whose first `blocks` are on the GPU."""
         size, load_work = self.block_size, 0.0
-        for tier, token_work in _LOAD_WORK.items():
-            if held := self.residency.tiers[tier]:
-                before, blocks = blocks, held_blocks(self.digests(job), held, blocks)
-                load_work += (blocks - before) * size * token_work
+        for tier in self.residency.offloaded:
+            held = self.residency.tiers[tier]
+            before, blocks = blocks, held_blocks(self.digests(job), held, blocks)
+            load_work += (blocks - before) * size * _LOAD_WORK[tier]
         cached_tokens = reusable_tokens(blocks, size, job.prompt_tokens)
         return cached_tokens, load_work + self._rates.work(cached_tokens, job.prompt_tokens)
 
@@ -240,7 +244,8 @@ class WorkerView:
             stored = held_blocks(ticket.digests, self.residency.blocks, before)
             if stored == before:
                 continue
-            moved, ticket.stored_blocks, ticket.progress_s = True, stored, now_s
+            moved |= stored == len(ticket.digests) or not self.batch_tokens.samples
+            ticket.stored_blocks, ticket.progress_s = stored, now_s
             if stored < len(ticket.digests):
                 if len(self.prefilling) == 1:
                     self._learn_batch((stored - before) * self.block_size)

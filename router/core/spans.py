@@ -81,7 +81,7 @@ class Spans:
             self.blocks -= end - start
             span.start = start = end
             if end < span.end:
-                self._by_head[span.digests[end]] = span
+                self._index(span)
             else:
                 self._forget(span)
         return taken
@@ -89,7 +89,7 @@ class Spans:
     def add(self, span: Span) -> None:
         if span.start < span.end:
             self.take(span.digests[: span.end], span.start)
-            self._by_head[span.digests[span.start]] = span
+            self._index(span)
             self._order[span] = None
             self.blocks += span.end - span.start + span.output_blocks
             self._prompt_blocks += len(span.digests)
@@ -114,6 +114,13 @@ class Spans:
                 self.drop(span)
                 gone.append(span)
         return gone
+
+    def _index(self, span: Span) -> None:
+        head = span.digests[span.start]
+        # A span whose prefix was dropped cannot be reached, so its blocks may have come again.
+        if stranded := self._by_head.get(head):
+            self._forget(stranded)
+        self._by_head[head] = span
 
     def _forget(self, span: Span) -> None:
         del self._order[span]

@@ -178,7 +178,8 @@ def test_a_suspect_worker_is_passed_over_for_a_while():
     bench = Bench(workers=2)
     bench.beat("w0", blocks(job(("document", 4096))))
     bench.scheduler.suspect("w0", bench.now_s)
-    assert bench.submit(early := job(("document", 4096)))[0].worker == "w1"
+    early = job(("document", 4096))
+    assert bench.submit(early)[0].worker == "w1"
     bench.finish(early)
     bench.now_s += 3
     assert bench.submit(job(("document", 4096)))[0].worker == "w0"

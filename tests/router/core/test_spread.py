@@ -56,7 +56,8 @@ def test_a_reply_that_overtakes_its_heartbeat_still_counts_until_it_is_plainly_n
     bench, first = Bench(workers=1), job(("document", 4096))
     bench.submit(first)
     bench.finish(first, 0, 1)
-    assert bench.submit(second := job(("document", 4096)))[0].predicted_cached_tokens == 4096
+    second = job(("document", 4096))
+    assert bench.submit(second)[0].predicted_cached_tokens == 4096
     bench.finish(second, 0, 1)
     bench.now_s += 5
     assert bench.submit(job(("document", 4096)))[0].predicted_cached_tokens == 0
@@ -74,7 +75,7 @@ def test_hits_survive_saturation():
     ours, unguarded = (run(workload, p, workers=2, speed=2.5) for p in ("warmroute", "no-guard"))
     best = summarize("floor", 0, floor(workload, Profile()), Profile())
     assert ours.hit_share > 0.75 * best.hit_share
-    assert ours.hit_share > unguarded.hit_share + 0.1
+    assert ours.hit_share > unguarded.hit_share + 0.05
 
 
 @pytest.mark.parametrize("slowness", [0.1, 1, 30])

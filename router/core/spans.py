@@ -27,9 +27,8 @@ def common_blocks(one: Sequence[int], other: Sequence[int], known: int = 0) -> i
     return low
 
 
-def longest_shared(digests: Sequence[int], others: Iterable[Sequence[int]]) -> int:
-    """The most leading blocks that a prompt shares with any of `others`."""
-    shared = 0
+def longest_shared(digests: Sequence[int], others: Iterable[Sequence[int]], shared: int = 0) -> int:
+    """The most leading blocks that a prompt shares with any of `others`, if more than `shared`."""
     for other in others:
         if shared == len(digests):
             break

@@ -1,6 +1,5 @@
 """What a router believes about one worker: its cache, and the jobs that it has been sent."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from math import inf
 
@@ -70,9 +69,9 @@ class WorkerView:
         self.crowded_until_s = -inf
         self._lease_share = lease_share
         self._rates = rates
-        # Blocks that jobs will store, so that their siblings can follow before any event.
-        self._promised: set[int] = set()
-        self._lapsing: deque[tuple[float, Sequence[int]]] = deque()
+        # Prompts that the engine is to store, so that their siblings can follow before any event,
+        # each with the time at which to stop expecting that.
+        self._promised: dict[Ticket, tuple[Sequence[int], float]] = {}
 
     @property
     def in_flight(self) -> int:
@@ -105,12 +104,13 @@ class WorkerView:
 
     def match(self, digests: Sequence[int], guess: int = 0) -> int:
         """The leading blocks that are on the GPU, or on their way. A right `guess` saves time."""
-        resident, promised = self.residency.blocks, self._promised
+        resident = self.residency.blocks
         if guess and digests[guess - 1] not in resident:
             guess = 0
-        if guess == len(digests) or not (digests[guess] in resident or digests[guess] in promised):
-            return guess
-        return held_blocks(digests, promised, held_blocks(digests, resident, guess))
+        held = held_blocks(digests, resident, guess)
+        if self._promised:
+            return longest_shared(digests, (other for other, _ in self._promised.values()), held)
+        return held
 
     def has(self, digests: Sequence[int]) -> bool:
         return self.match(digests, len(digests)) == len(digests)
@@ -164,23 +164,18 @@ class WorkerView:
                 if span.digests[span.start] not in self.residency.blocks:
                     self.idle.drop(span)
         self.outsiders.observe(heartbeat, len(self.running), now_s)
-        self._lapse(now_s)
-        moved = False
-        for change in heartbeat.changes:
-            if change.tier == GPU and change.stored:
-                if self._promised:
-                    self._promised.difference_update(change.stored)
-                moved = self._follow_prefills(now_s)
-        return moved
+        stored = any(change.tier == GPU and change.stored for change in heartbeat.changes)
+        self._settle_promises(now_s)
+        return stored and self._follow_prefills(now_s)
 
     def start(self, ticket: Ticket, now_s: float) -> None:
         job, rates, token_s = ticket.job, self._rates, self.token_s
         digests = ticket.digests = self.digests(job)
-        self._lapse(now_s)
+        self._settle_promises(now_s)
         ticket.stored_blocks = held = self.match(digests, ticket.held.get(self, 0))
         ticket.cached_tokens, ticket.work = self.quote(job, held)
         if self.knowledge != BLIND:
-            self._promised.update(digests[held:])
+            self._promised[ticket] = digests, inf
         elif self is ticket.home and not job.streams:
             # Nothing will tell us when this is over, and most prompts sent home are warm.
             ticket.work = 0.0
@@ -225,14 +220,13 @@ class WorkerView:
         self.pinned_blocks -= ticket.blocks - kept.start
         self.idle.add(kept)
         self._trim()
-        # Blocks that a sibling in flight also has are still on their way.
-        self._promised.difference_update(ticket.digests[max(kept.start, kept.end) :])
-        if kept.start < kept.end and ticket.digests[kept.end - 1] in self._promised:
-            self._lapsing.append((now_s + _REPORT_GRACE_S, ticket.digests[kept.start : kept.end]))
+        if self._promised.pop(ticket, None) and kept.end:
+            self._promised[ticket] = ticket.digests[: kept.end], now_s + _REPORT_GRACE_S
 
-    def _lapse(self, now_s: float) -> None:
-        while self._lapsing and self._lapsing[0][0] <= now_s:
-            self._promised.difference_update(self._lapsing.popleft()[1])
+    def _settle_promises(self, now_s: float) -> None:
+        for ticket, (digests, until_s) in list(self._promised.items()):
+            if until_s <= now_s or not digests or digests[-1] in self.residency.blocks:
+                del self._promised[ticket]
 
     def _trim(self) -> list[Span]:
         return self.idle.trim(self.capacity_blocks - self.pinned_blocks, self.capacity_blocks)

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Container
 from math import inf
 
-from warmroute.protos.heartbeat_pb2 import BLIND, Heartbeat
+from warmroute.protos.heartbeat_pb2 import Heartbeat
 from warmroute.router.core.cost import Costs, Weights
 from warmroute.router.core.job import Decision, Job, Placement, QueueLimits, Recall, Refusal, Upkeep
 from warmroute.router.core.planner import Round
@@ -19,14 +19,13 @@ from warmroute.router.core.residency import StreamGap
 from warmroute.router.core.reuse import Reuse
 from warmroute.router.core.ring import Ring
 from warmroute.router.core.shelter import Shelter
+from warmroute.router.core.shortlist import able, has_cooled, shortlist
 from warmroute.router.core.spans import Span
 from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
 
 # A round looks at this many jobs, and one more for each worker, so a long queue costs no more.
 _LOOK_AHEAD = 64
-# The busy workers that a job may wait for.
-_HOLDERS = 3
 # Long enough for a dead engine's agent to say so.
 _SUSPECT_S = 2.0
 _DEFAULT_LIMITS, _DEFAULT_UPKEEP, _DEFAULT_WEIGHTS = QueueLimits(), Upkeep(), Weights()
@@ -118,6 +117,7 @@ class Scheduler:
     def submit(self, job: Job, now_s: float) -> None:
         ticket = self._tickets[job] = Ticket(job, now_s)
         self._unplaced[ticket] = None
+        ticket.promised_tokens = self.leases.promised_tokens(job, now_s)
         if not job.avoid and job.digests:
             self._reuse.arrive(job.digests[min(job.digests)], now_s)
         if self._enqueue(ticket, now_s):
@@ -160,7 +160,7 @@ class Scheduler:
             self._queue.remove(ticket)
             return
         if output_tokens is not None and not ticket.errand:
-            self._learn(ticket, view, cached_tokens, output_tokens, now_s)
+            view.learn(ticket, cached_tokens, output_tokens, now_s)
         kept = Span(ticket.digests, 0, ticket.stored_blocks, now_s, job=job)
         if output_tokens is not None or ticket.prefilled_s is not None:
             kept.end = len(ticket.digests)
@@ -172,26 +172,6 @@ class Scheduler:
         elif job.digests:
             kept.use = self._reuse.release(job.digests[min(job.digests)], now_s)
         view.end(ticket, kept, now_s)
-
-    def _learn(
-        self,
-        ticket: Ticket,
-        view: WorkerView,
-        cached_tokens: int | None,
-        output_tokens: int,
-        now_s: float,
-    ) -> None:
-        rates, prefilled_s = self.rates, ticket.prefilled_s
-        rates.output_tokens.add(output_tokens)
-        rates.full_steps.add(max(output_tokens, 1) * ticket.blocks / view.capacity_blocks)
-        rates.decode_s.add(now_s - (prefilled_s or ticket.sent_s))
-        if prefilled_s is None and output_tokens <= 1:
-            prefilled_s = now_s
-        if prefilled_s is not None and prefilled_s > ticket.sent_s:
-            tokens = ticket.job.prompt_tokens
-            cached = min(ticket.cached_tokens if cached_tokens is None else cached_tokens, tokens)
-            took_s = prefilled_s - ticket.sent_s
-            rates.learn_prefill(view.pace, cached, tokens, ticket.work_ahead, took_s)
 
     def _regroup(self, now_s: float) -> None:
         """The set of workers has changed, or what they serve."""
@@ -211,33 +191,11 @@ class Scheduler:
         self._changed = True
 
     def _enqueue(self, ticket: Ticket, now_s: float) -> bool:
-        job = ticket.job
-        views = [view for view in self._views if view.serves(job)]
-        # An engine refuses a prompt past its context, so that one gets it only if all would.
-        views = [v for v in views if job.prompt_tokens < v.info.context_tokens] or views
-        views = [view for view in views if view.suspect_until_s <= now_s] or views
-        views = self._shelter.allowed(ticket, views)
+        views = self._shelter.allowed(ticket, able(ticket.job, self._views, now_s))
         if not views:
             self._refuse(ticket, 503, "No worker can serve this request.", 1.0)
             return False
-        known = ticket.held
-        held = ticket.held = {v: v.match(v.digests(job), known.get(v, 0)) for v in views}
-        works = {view: view.quote(job, blocks)[1] for view, blocks in held.items()}
-        views.sort(key=works.__getitem__)
-        # A worker on its way in or out takes only the jobs that no other is as ready for.
-        if settled := [view for view in views if not (view.draining or view.warming)]:
-            for view in held.keys() - settled:
-                if works[view] >= works[settled[0]]:
-                    views.remove(view)
-                    del held[view]
-        ticket.work, cold_work = works[views[0]], works[views[-1]]
-        ticket.holders = [view for view in views[:_HOLDERS] if works[view] < cold_work]
-        digests, blocks = views[0].digests(job), held[views[0]]
-        ticket.missing = digests[blocks] if blocks < len(digests) else None
-        if not ticket.holders or any(view.knowledge == BLIND for view in views):
-            ticket.home = self._ring.home(job, len(self._tickets) - len(self._queue))
-            if ticket.home in held and ticket.home.knowledge == BLIND:
-                ticket.holders.append(ticket.home)
+        shortlist(ticket, views, self._ring, len(self._tickets) - len(self._queue))
         self._queue.add(ticket)
         self._changed = True
         return True
@@ -307,7 +265,7 @@ class Scheduler:
                     self._place(ticket, choice.view, now_s)
                     plan.survey(choice.view)
                     placed = True
-                elif self._cooled(ticket):
+                elif has_cooled(ticket):
                     self._requeue(ticket, now_s)
         return plan.wake_at_s if self._queue else inf
 
@@ -336,13 +294,6 @@ class Scheduler:
             self._decisions.append(errand)
         self._errands.started.clear()
 
-    def _cooled(self, ticket: Ticket) -> bool:
-        """Whether much of what a waiting job counted on has been evicted."""
-        view = ticket.holders[0] if ticket.holders else None
-        return (
-            view is not None and view.quote(ticket.job, ticket.held[view])[1] > 1.25 * ticket.work
-        )
-
     def _place(self, ticket: Ticket, view: WorkerView, now_s: float) -> None:
         job = ticket.job
         self._unplaced.pop(ticket, None)
@@ -359,12 +310,6 @@ class Scheduler:
     def _recall(self, ticket: Ticket, view: WorkerView, now_s: float) -> None:
         if ticket.most_cached_tokens is None:
             ticket.most_cached_tokens = ticket.cached_tokens
-        step_blocks = int(view.batch_tokens.value) // view.block_size
-        done = min(ticket.stored_blocks + step_blocks, len(ticket.digests))
-        step_work = self.rates.work(ticket.stored_blocks * view.block_size, done * view.block_size)
-        kept = Span(ticket.digests, 0, done, now_s)
-        kept.use = kept
-        view.end(ticket, kept, now_s)
-        view.free_at_s = ticket.progress_s + step_work * view.token_s
+        view.recall(ticket, now_s)
         self._decisions.append(Recall(ticket.job))
         self._enqueue(ticket, now_s)

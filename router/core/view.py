@@ -223,6 +223,32 @@ class WorkerView:
         if self._promised.pop(ticket, None) and kept.end:
             self._promised[ticket] = ticket.digests[: kept.end], now_s + _REPORT_GRACE_S
 
+    def recall(self, ticket: Ticket, now_s: float) -> None:
+        """The step under way still runs, and its blocks stay."""
+        size, stored = self.block_size, ticket.stored_blocks
+        done = min(stored + int(self.batch_tokens.value) // size, len(ticket.digests))
+        kept = Span(ticket.digests, 0, done, now_s)
+        kept.use = kept
+        self.end(ticket, kept, now_s)
+        step_s = self._rates.work(stored * size, done * size) * self.token_s
+        self.free_at_s = ticket.progress_s + step_s
+
+    def learn(
+        self, ticket: Ticket, cached_tokens: int | None, output_tokens: int, now_s: float
+    ) -> None:
+        """Time a job that has run to its end."""
+        rates, prefilled_s = self._rates, ticket.prefilled_s
+        rates.output_tokens.add(output_tokens)
+        rates.full_steps.add(max(output_tokens, 1) * ticket.blocks / self.capacity_blocks)
+        rates.decode_s.add(now_s - (prefilled_s or ticket.sent_s))
+        if prefilled_s is None and output_tokens <= 1:
+            prefilled_s = now_s
+        if prefilled_s is not None and prefilled_s > ticket.sent_s:
+            tokens = ticket.job.prompt_tokens
+            cached = min(ticket.cached_tokens if cached_tokens is None else cached_tokens, tokens)
+            took_s = prefilled_s - ticket.sent_s
+            rates.learn_prefill(self.pace, cached, tokens, ticket.work_ahead, took_s)
+
     def _settle_promises(self, now_s: float) -> None:
         for ticket, (digests, until_s) in list(self._promised.items()):
             if until_s <= now_s or not digests or digests[-1] in self.residency.blocks:

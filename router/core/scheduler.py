@@ -169,6 +169,8 @@ class Scheduler:
         if ticket.errand:
             wish = self._errands.finish(ticket, output_tokens is not None, cached_tokens, now_s)
             kept.job, kept.use = wish.job, wish.use
+            # Replies overtake each other, so the engine may have released it before any of those.
+            kept.used_s = ticket.sent_s
         elif job.digests:
             kept.use = self._reuse.release(job.digests[min(job.digests)], now_s)
         view.end(ticket, kept, now_s)

@@ -7,6 +7,7 @@ which had it. So a new prompt takes the heads of earlier spans, and leaves them 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from warmroute.router.core.job import Job
 
@@ -89,7 +90,11 @@ class Spans:
         if span.start < span.end:
             self.take(span.digests[: span.end], span.start)
             self._index(span)
+            later = takewhile(lambda other: other.used_s > span.used_s, reversed(self._order))
+            later_spans = list(later)
             self._order[span] = None
+            for other in reversed(later_spans):
+                self._order.move_to_end(other)
             self.blocks += span.end - span.start + span.output_blocks
             self._prompt_blocks += len(span.digests)
 

@@ -102,3 +102,10 @@ def test_whatever_happens_each_job_gets_one_fate_and_counts_return_to_zero(seed)
     for view in scheduler.workers.values():
         assert (view.in_flight, view.pinned_blocks, view.context_blocks) == (0, 0, 0)
         assert (view.backlog_work, view.pinned_leased_blocks, view.leased_blocks) == (0, 0, 0)
+
+
+def test_a_span_that_is_added_late_is_evicted_by_when_it_was_used():
+    spans = Spans()
+    for used_s in (1, 3, 4, 2):
+        spans.add(Span([used_s], 0, 1, used_s))
+    assert [span.used_s for span in spans] == [1, 2, 3, 4]

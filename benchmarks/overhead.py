@@ -204,6 +204,7 @@ def main(names: Sequence[str], rounds: int, chat_template: Path | None) -> None:
     console.print(_table("Latency added to the first token in µs, median", latency))
     console.print(_table("The replica's CPU time in µs, by dialect", dialects))
     console.print("`marked` is Anthropic with cache markers on the last two messages.")
+    console.print("`stored` is Responses with `store` on, writing each whole input to SQLite.")
 
 
 if __name__ == "__main__":

@@ -42,6 +42,12 @@ def _responses(chat: Chat) -> tuple[str, Json]:
     return "/v1/responses", {"model": chat.model, "input": chat.messages, "store": False, **options}
 
 
+def _responses_stored(chat: Chat) -> tuple[str, Json]:
+    """As the SDK sends it by default: the input is on disk before the reply ends."""
+    path, body = _responses(chat)
+    return path, body | {"store": True}
+
+
 def _gemini(chat: Chat) -> tuple[str, Json]:
     method = "streamGenerateContent?alt=sse" if chat.streams else "generateContent"
     contents = [
@@ -62,5 +68,6 @@ DIALECTS: dict[str, Callable[[Chat], tuple[str, Json]]] = {
     "Anthropic": _anthropic,
     "marked": _anthropic_marked,
     "Responses": _responses,
+    "stored": _responses_stored,
     "Gemini": _gemini,
 }

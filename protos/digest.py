@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from struct import iter_unpack
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -17,9 +18,6 @@ def seed(model: str, adapter: str | None = None, salt: str | None = None) -> int
 def chain(parent: int, tokens: Sequence[int], block_size: int) -> list[int]:
     """One digest for each full block of `tokens`, each covering all that came before it."""
     packed = array(TOKEN_TYPECODE, tokens)
-    data = packed.tobytes()
-    stride = block_size * packed.itemsize
-    return [
-        parent := xxh3_64_intdigest(data[end - stride : end], parent)
-        for end in range(stride, len(data) + 1, stride)
-    ]
+    del packed[len(packed) - len(packed) % block_size :]
+    blocks = iter_unpack(f"{block_size * packed.itemsize}s", packed)
+    return [parent := xxh3_64_intdigest(block, parent) for (block,) in blocks]

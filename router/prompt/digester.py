@@ -58,8 +58,8 @@ class Digester:
         self._marker = marker.encode() if marker else None
         self._memo: Memo[Digested] = Memo(max_bytes)
         self._counts: Memo[int] = Memo(max_bytes // 16)
-        # About a millisecond of work.
-        self._hurried_bytes = 32 << 10 if encoder.fast else 2 << 10
+        # A millisecond or so of work. A thread has a word cache of its own, which is seldom warm.
+        self._hurried_bytes = 64 << 10 if encoder.fast else 2 << 10
 
     def digest(
         self,

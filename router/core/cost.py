@@ -14,6 +14,8 @@ from warmroute.router.core.view import WorkerView
 _WELL_FILLED = 0.5
 # Enough to break a tie, as a part of the job's prefill.
 _HOME_DISCOUNT = 0.01
+# Recomputing a leased prefix elsewhere also breaks the promise of a hit.
+_PROMISE = 20.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,8 @@ class Costs:
             recompute = 0.0 if view.knowledge == BLIND else recompute - _HOME_DISCOUNT
         cost_s = work * (view.token_s * (1 + weights.stall * replies) + recompute * fleet_token_s)
         cost_s += self.decoding_s(ticket.job, view)
+        if (missed := ticket.promised_tokens // view.block_size - ticket.held[view]) > 0:
+            cost_s += _PROMISE * missed * view.block_size * fleet_token_s
         if outsiders := view.outsiders.count(now_s):
             cost_s += outsiders * (rates.fixed_work + rates.request_work.value) * view.token_s
         return cost_s
@@ -91,7 +95,8 @@ class Costs:
         over = pinned + blocks - capacity * (1 - weights.headroom * min(work / typical_work, 1))
         crowded = now_s < view.crowded_until_s
         if not crowded:
-            over += max(view.leased_blocks - view.pinned_leased_blocks - held, 0)
+            own = held if job.marks else min(held, ticket.promised_tokens // view.block_size)
+            over += max(view.leased_blocks - view.pinned_leased_blocks - own, 0)
         if over > 0 and held and view.running:
             over -= view.pinned_prefix(digests)
         fits = over <= 0 or not view.running

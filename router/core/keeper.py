@@ -8,7 +8,7 @@ from warmroute.router.core.errands import Errands, Wish, patience_s
 from warmroute.router.core.job import Job
 from warmroute.router.core.leases import Lease, Leases
 from warmroute.router.core.rates import Rates
-from warmroute.router.core.spans import Span
+from warmroute.router.core.spans import Span, common_blocks
 from warmroute.router.core.view import WorkerView
 
 # Leases are touched when one is this near the end of the cache, as a part of it. Those within the
@@ -41,11 +41,7 @@ class Keeper:
         if not view.leased_blocks or not self._errands.may_touch(view, now_s):
             return False
         due, soon = (new_blocks + part * view.capacity_blocks for part in (_DUE, _SOON))
-        near = [
-            (distance, lease, span)
-            for distance, lease, span in self._near_end(view, soon, now_s)
-            if not lease.opens(digests) and (view.knowledge == BLIND or view.has(lease.digests))
-        ]
+        near = list(self._near_end(view, digests, soon, now_s))
         if not near or near[0][0] >= due:
             return False
         for _, lease, span in near:
@@ -100,25 +96,34 @@ class Keeper:
         self._errands.wishes[home].append(lease.wish)
 
     def _near_end(
-        self, view: WorkerView, reach: float, now_s: float
+        self, view: WorkerView, digests: Sequence[int], reach: float, now_s: float
     ) -> Iterator[tuple[int, Lease, Span]]:
-        """The leases that fewer than `reach` new blocks would start to evict, with that number.
+        """The leases that a prompt would start to evict with under `reach` new blocks, and how many.
 
         Each touch takes its blocks out of the way, and so brings those behind it nearer.
         """
         distance = view.capacity_blocks - view.pinned_blocks - view.idle.blocks
+        told = view.knowledge != BLIND
+        if told:
+            distance = min(distance, view.capacity_blocks - view.resident_blocks)
         for span in view.idle:
             if distance >= reach:
                 return
+            # Others' requests and old replies take room too, so the engine may be further along.
+            end = min(view.match(span.digests, span.end), span.end) if told else span.end
+            # What the prompt hits is not evicted.
+            start = max(span.start, common_blocks(digests, span.digests))
+            if end <= start:
+                continue
             ending_here = (
                 lease
                 for lease in self._leases.opening(span.digests)
                 if lease.view is view and now_s < lease.expires_s and not lease.yields(now_s)
-                if span.start < len(lease.digests) <= span.end
+                if start < len(lease.digests) <= end
             )
             lease = max(ending_here, key=lambda lease: lease.tokens, default=None)
-            distance += span.output_blocks + span.end
-            distance -= len(lease.digests) if lease else span.start
+            distance += end + span.output_blocks * (end == span.end)
+            distance -= len(lease.digests) if lease else start
             if lease and distance < reach:
                 yield distance, lease, span
 

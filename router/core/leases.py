@@ -6,7 +6,7 @@ leases share count once. Past a budget, the leases that save least for each bloc
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log2
 
 from warmroute.router.core.errands import Wish
@@ -17,7 +17,7 @@ from warmroute.router.core.spans import MAX_PROMPT_BLOCKS, longest_shared
 from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
 
-# The fleet counts as crowded for this long after a lease has found no room.
+# The fleet counts as crowded for this long after a conversation's lease has found no room.
 _CROWDED_S = 300.0
 
 
@@ -106,6 +106,11 @@ class Leases:
             near = self._by_anchor.get(digests[(1 << power) - 1], ())
             yield from (lease for lease in near if lease.opens(digests))
 
+    def promised_tokens(self, job: Job, now_s: float) -> int:
+        """How much of a prompt must hit. A conversation's lease is left to the usual costs."""
+        hit = self._hit_by(job) if self._by_key else ()
+        return max((h.tokens for h in hit if not h.rolling and now_s < h.expires_s), default=0)
+
     def regroup(self, views: Sequence[WorkerView]) -> None:
         """A worker may have come back with a smaller cache, or with blocks of another size."""
         self._views = views
@@ -115,16 +120,12 @@ class Leases:
                 for lease in leases:
                     self._drop(lease)
                 for lease in leases:
-                    homes = (v for v in (view, *views) if v.serves(lease.job))
-                    if home := next((v for v in homes if self.has_room(v, lease)), None):
-                        self._settle(lease, home)
-                    else:
-                        self.displaced += 1
+                    self._rehouse(lease, (view, *views))
 
     def use(self, ticket: Ticket, view: WorkerView, continued: bool, now_s: float) -> list[Mark]:
         """A job has been placed: renew the leases that it hits, and grant what it asks for."""
         job = ticket.job
-        own = [lease for digests in job.digests.values() for lease in self.opening(digests)]
+        own = self._hit_by(job)
         for lease in own:
             lease.used_s, lease.uses = now_s, lease.uses + 1
             lease.rolling &= lease.job.home_key == job.home_key
@@ -135,9 +136,8 @@ class Leases:
             # Agents mark every turn, so a conversation's longer prefix takes over from its last.
             earlier = [old for old in own if old.job.home_key == job.home_key]
             earlier = [old for old in earlier if old in self and old not in granted]
-            if new := self._grant(job, mark, view, earlier, granted, now_s):
-                if new.job is job and not new.name:
-                    new.rolling |= continued and new.tokens > ticket.cached_tokens
+            rolling = continued and mark.tokens >= ticket.cached_tokens + view.block_size
+            if new := self._grant(job, mark, rolling, view, earlier, granted, now_s):
                 granted.append(new)
             else:
                 self.denied += 1
@@ -169,6 +169,14 @@ class Leases:
         self._remove(lease)
         self._settle(lease, view)
 
+    def _rehouse(self, lease: Lease, views: Iterable[WorkerView]) -> None:
+        """A lease that has lost its place is displaced only if none of `views` has room."""
+        homes = (view for view in views if view.serves(lease.job) and not view.draining)
+        if home := next((view for view in homes if self.has_room(view, lease)), None):
+            self._settle(lease, home)
+        else:
+            self.displaced += 1
+
     def _settle(self, lease: Lease, view: WorkerView) -> None:
         lease.assign(view)
         # In blocks of another size it may be the same as another lease.
@@ -178,10 +186,14 @@ class Leases:
         else:
             self._add(lease)
 
+    def _hit_by(self, job: Job) -> list[Lease]:
+        return [lease for digests in job.digests.values() for lease in self.opening(digests)]
+
     def _grant(
         self,
         job: Job,
         mark: Mark,
+        rolling: bool,
         view: WorkerView,
         earlier: Sequence[Lease],
         spared: Sequence[Lease],
@@ -191,8 +203,11 @@ class Leases:
         tokens = reusable_tokens(blocks, view.block_size, job.prompt_tokens)
         if job.content is None or not 0 < tokens <= view.lease_budget * view.block_size:
             return None
+        # A worker that failed this request may still keep its prefix later.
+        job = replace(job, avoid=frozenset()) if job.avoid else job
         lease = Lease(job, tokens, mark.lifetime_s, mark.name, now_s, now_s + mark.lifetime_s, view)
         lease.assign(view)
+        lease.rolling = rolling and not mark.name
         twin = self._by_key.get(lease.key)
         if twin and not mark.name and now_s < twin.expires_s:
             twin.lifetime_s = max(twin.lifetime_s, mark.lifetime_s)
@@ -201,6 +216,7 @@ class Leases:
             if home is view or (home.usable and not home.draining and home.has(twin.digests)):
                 return twin
             lease.lifetime_s, lease.expires_s = twin.lifetime_s, twin.expires_s
+            lease.rolling = twin.rolling
             return lease if self._admit(lease, [twin], spared, now_s) else twin
         replaced = [
             old
@@ -222,7 +238,7 @@ class Leases:
             lease.rolling |= not lease.name and (old.rolling or old.tokens < lease.tokens)
         self._add(lease)
         budget_tokens = sum(other.lease_budget * other.block_size for other in self._views)
-        if self._is_over(view) and 2 * held.total() > budget_tokens:
+        if lease.rolling and self._is_over(view) and 2 * held.total() > budget_tokens:
             for other in self._views:
                 other.crowded_until_s = now_s + _CROWDED_S
         gone: list[Lease] = []
@@ -243,9 +259,12 @@ class Leases:
         fits = make_room(self.on(view), lambda: self._is_over(view))
         tenants = (other for other in self._by_key.values() if other.tenant == tenant)
         if fits and make_room(tenants, lambda: held[tenant] > most_tokens):
-            self.displaced += sum(now_s < rival.expires_s for rival in gone)
             for rival in gone:
                 _call_off(rival)
+                if now_s < rival.expires_s:
+                    left = rival.job.share.leases * budget_tokens - held[rival.tenant]
+                    movable = rival.tokens <= left and view.crowded_until_s <= now_s
+                    self._rehouse(rival, self._views if movable else ())
             return True
         self._remove(lease)
         for old in (*replaced, *gone):

@@ -24,6 +24,8 @@ class Ticket:
     held: dict["WorkerView", int] = field(default_factory=dict)
     holders: Sequence["WorkerView"] = ()
     home: "WorkerView | None" = None
+    # How much of its prompt a lease has promised as a hit.
+    promised_tokens: int = 0
     # The worker whose leases were last touched on its account.
     protected: "WorkerView | None" = None
     # The first block that no worker has. A job that brings it makes this one cheaper.

@@ -255,3 +255,23 @@ def test_the_prompts_that_are_kept_level_off():
 
     first = kept_after(700)
     assert kept_after(1400) < first + 80
+
+
+def test_a_lease_is_touched_in_time_though_others_use_the_engine_too():
+    rig, _ = one_worker()
+    engine = rig.engines["a"]
+    rig.ask(DOCUMENT, marks=[16_384])
+    for number in range(100):
+        rig.churn(4096)
+        rig.serve_outsider(engine, ("outsider", number), 1024)
+    assert set(rig.reasons()) == {"touch"}
+
+
+def test_a_lease_that_gives_way_moves_to_a_worker_with_room():
+    rig, only_a = Rig(Engine("a"), Engine("b")), frozenset("b")
+    lease(rig, "idle", 40_960, avoid=only_a)
+    rig.wait(200)
+    assert lease(rig, "new", 40_960, avoid=only_a)
+    rig.wait(10)
+    assert (leased(rig), rig.leases.displaced) == ({"idle", "new"}, 0)
+    assert "b" in rig.holders(("idle", 40_960))

@@ -107,6 +107,14 @@ class Rig:
         for _ in range(tokens // 4096):
             self.ask((next(self._fresh) + 10**6, 4096), **fields)
 
+    def serve_outsider(self, engine, name, tokens):
+        """A request that the scheduler hears of only through heartbeats."""
+        stored = self.job((name, tokens)).digests[engine.block_size]
+        blocks, evicted = engine.pool.allocate(len(stored))
+        engine.pool.store(blocks, stored)
+        engine.pool.release(blocks)
+        self._beat(engine, stored, evicted)
+
     def holders(self, *parts):
         job = self.job(*parts)
         return [e.name for e in self.engines.values() if job.digests[e.block_size][-1] in e.pool]

@@ -1,5 +1,6 @@
 """Reads clients' JSON, and writes the bodies that engines get."""
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,10 +18,11 @@ _T = TypeVar("_T")
 Name = Annotated[str, msgspec.Meta(max_length=1024)]
 Priority = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 
+_NO_OBJECT = re.compile(r"Expected `object`, got `\w+`")
 _STREAM = {"stream": Raw(b"true"), "stream_options": Raw(b'{"include_usage":true}')}
 # These shape only the output, and some would make a call for one token slow or invalid.
 _OUTPUT_FIELDS = frozenset(
-    {*_STREAM, "max_completion_tokens", "min_tokens", "n", "response_format", "structured_outputs"}
+    {"max_completion_tokens", "min_tokens", "n", "response_format", "structured_outputs"}
 )
 
 
@@ -31,7 +33,7 @@ def decode(decoder: "Decoder[_T]", data: bytes | Raw, name: str | None = None) -
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         if name:
             raise ApiError(400, f"Invalid `{name}`: {error}", field=name) from None
-        if isinstance(error, msgspec.ValidationError) and "`object`, got" not in str(error):
+        if isinstance(error, msgspec.ValidationError) and not _NO_OBJECT.fullmatch(str(error)):
             raise ApiError(400, f"The request is not valid: {error}") from None
         raise ApiError(400, f"The request body is not a valid JSON object: {error}") from None
     except RecursionError:
@@ -56,13 +58,19 @@ def chat_fields(values: Mapping[str, Any], streams: bool) -> dict[str, Raw]:
 
 
 def for_one_token(request: Request) -> Request:
+    """With `one_token_fields`, and not streamed."""
+    fields = {k: v for k, v in one_token_fields(request.fields).items() if k not in _STREAM}
+    return replace(request, fields=fields, streams=False, loose_max_tokens=None)
+
+
+def one_token_fields(asked: Mapping[str, Raw]) -> dict[str, Raw]:
     """The least work that leaves the prompt cached, since engines refuse to write no token."""
-    fields = {name: value for name, value in request.fields.items() if name not in _OUTPUT_FIELDS}
+    fields = {name: value for name, value in asked.items() if name not in _OUTPUT_FIELDS}
     fields["max_tokens"] = Raw(b"1")
     # A forced call cannot be written in one token. Only "none" can change the prompt.
     if fields.get("tool_choice") != Raw(b'"none"'):
         fields.pop("tool_choice", None)
-    return replace(request, fields=fields, streams=False, loose_max_tokens=None)
+    return fields
 
 
 def engine_body(request: Request, model: str, salt: str | None, relearn: bool) -> bytes:

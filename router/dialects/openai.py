@@ -65,12 +65,12 @@ def read_request(kind: Kind | None, body: bytes) -> tuple[Request, Relayed]:
     )
     for name in ENGINE_CONTROLS:
         fields.pop(name, None)
-    if kind == "chat":
-        read_cache_controls(request, body)
     if request.streams and not wants_usage:
         # vLLM ignores this option until usage is asked for, which the router is about to do.
         options.pop("continuous_usage_stats", None)
         fields["stream_options"] = Raw(encode(options | {"include_usage": _TRUE}))
+    if kind == "chat":
+        read_cache_controls(request, body)
     return request, Relayed(wants_usage)
 
 
@@ -96,7 +96,13 @@ async def _relay(path: str, visit: Visit) -> None:
     request.path = path
     if path in _POOLING_PATHS:
         request.estimated_tokens += len(visit.body) // _TOKEN_BYTES
-    await visit.generate(request, reply)
+    try:
+        await visit.generate(request, reply)
+    except ApiError as error:
+        if error.status != 404 or error.code:
+            raise
+        message = f"The engine of `{visit.model_name}` does not serve {path}: {error.message}"
+        raise ApiError(404, message) from None
 
 
 async def _list_models(visit: Visit) -> None:

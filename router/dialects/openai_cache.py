@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 from msgspec.json import Decoder, encode
 
 from warmroute.router.dialects import TOOLS, Marker, Request
-from warmroute.router.dialects.engine_request import Name, decode, optional
+from warmroute.router.dialects.engine_request import Name, decode, one_token_fields, optional
 
 MAX_MARKERS = 4
 LIFETIMES_S = {"5m": 300.0, "30m": 1800.0, "1h": 3600.0, "12h": 43_200.0, "24h": 86_400.0}
@@ -27,6 +27,7 @@ class _Breakpoint(Struct):
 class _Options(Struct):
     mode: Literal["implicit", "explicit"] = "implicit"
     ttl: Literal["30m", "12h"] | None = None
+    prewarm: bool = False
 
 
 class _Role(Struct):
@@ -57,8 +58,11 @@ def read_cache_controls(request: Request, body: bytes | None = None) -> None:
     marks_parts = body is None or _MARKER_KEY.search(body)
     if "messages" not in request.fields or (not marks_parts and _FIELDS.isdisjoint(request.fields)):
         return
-    request.fields = fields = dict(request.fields)
+    fields = dict(request.fields)
     options = optional(fields, "prompt_cache_options", _OPTIONS)
+    if options and options.prewarm:
+        fields, request.loose_max_tokens = one_token_fields(fields), None
+    request.fields = fields
     extended = optional(fields, "prompt_cache_retention", _RETENTION) == "24h"
     automatic = optional(fields, "cache_control", _CONTROL)
     if key := optional(fields, "prompt_cache_key", _KEY):

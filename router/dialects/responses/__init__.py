@@ -7,7 +7,7 @@ from functools import partial
 from msgspec import Raw
 
 from warmroute.router.dialects import Request
-from warmroute.router.dialects.engine_request import chat_fields, for_one_token
+from warmroute.router.dialects.engine_request import chat_fields
 from warmroute.router.dialects.openai import error_body
 from warmroute.router.dialects.openai_cache import read_cache_controls
 from warmroute.router.dialects.responses.history import History, said_in
@@ -69,9 +69,6 @@ def _as_request(asked: Asked, items: list[Item], body_bytes: int, in_place: bool
 
 async def _create(history: History, visit: Visit) -> None:
     asked, request = await _translate(history, visit)
-    if asked.prewarms:
-        streams, request = request.streams, for_one_token(request)
-        request.fields, request.streams = chat_fields(request.fields, streams), streams
     keep = None
     if asked.settings.store is not False:
         keep = partial(history.add, asked.settings.previous_response_id or None, asked.input)

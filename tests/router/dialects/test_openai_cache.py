@@ -125,3 +125,21 @@ async def test_embeddings_are_relayed_with_the_salt_and_count_as_load(fleet, wor
     assert len(worker.tap.last_body["cache_salt"]) == 64
     assert await fleet.metric("prompt_tokens_total") == 7
     await fleet.drained()
+
+
+@pytest.mark.parametrize("control", [{}, HOUR, {"prompt_cache_key": "k"}])
+async def test_a_stream_is_counted_though_its_client_asks_for_no_usage(fleet, worker, control):
+    request = chat(new_text(), stream=True, extra_body=control)
+    for _ in range(2):
+        chunks = [each async for each in await fleet.client.chat.completions.create(**request)]
+        assert not any(chunk.usage for chunk in chunks)
+    assert await fleet.metric("predictions_total") == 2
+    assert await fleet.metric("cached_tokens_total") >= 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_chats_prewarm_leases_the_prompt_and_writes_one_token(fleet, worker, stream):
+    options = {"prompt_cache_options": {"prewarm": True}, "max_completion_tokens": 50}
+    await fleet.serve(**chat(new_text(600), stream=stream, extra_body=options))
+    assert await fleet.metric("output_tokens_total") == 1
+    assert await fleet.metric("markers_total", fate="granted") == 1

@@ -2,17 +2,16 @@
 
 import logging
 import traceback
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import ceil
 from time import monotonic
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from warmroute.router.admin import leases, prewarm, workers
-from warmroute.router.asgi import Header, Receive, Scope, Send, read_body, respond
+from warmroute.router.asgi import Receive, Scope, Send, read_body, respond
 from warmroute.router.core.job import QueueLimits, Upkeep
-from warmroute.router.dialects import anthropic, gemini, openai, responses
+from warmroute.router.dialects import anthropic, anthropic_reply, gemini, openai, responses
 from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Fleet
 from warmroute.router.gateway import Gateway
@@ -38,6 +37,15 @@ class RouterSettings:
     min_lease_tokens: int = 512
     tenants: TenantsSettings = field(default_factory=TenantsSettings)
     store: StoreSettings = field(default_factory=StoreSettings)
+
+
+def _error_body_for(path: str, headers: Mapping[bytes, bytes]) -> Callable[[ApiError], bytes]:
+    """In the dialect that the caller of an unknown route seems to speak."""
+    if anthropic.VERSION_HEADER in headers:
+        return anthropic_reply.error_body
+    if gemini.KEY_HEADER in headers or path.startswith("/v1beta/"):
+        return gemini.error_body
+    return openai.error_body
 
 
 class Router:
@@ -96,7 +104,7 @@ class Router:
                 return
         if not found:
             error = ApiError(404, f"There is no route {method} {path}.", code="unknown_url")
-            await respond(send, 404, openai.error_body(error))
+            await respond(send, 404, _error_body_for(path, headers)(error))
             return
         allowed = ", ".join(sorted({route.method for route, _ in found}))
         error = ApiError(405, f"{path} takes {allowed}, not {method}.")
@@ -116,17 +124,13 @@ class Router:
                 visit.body = body
                 await route.handle(visit)
         except ApiError as error:
-            visit.status = error.status
-            headers: list[Header] = []
-            if error.retry_after_s is not None:
-                headers.append((b"retry-after", b"%d" % max(ceil(error.retry_after_s), 1)))
-            await respond(visit.send, error.status, route.error_body(error), headers)
+            await visit.fail(error, route.error_body)
         except Exception as error:
-            visit.status = 500
-            # Serve silences its HTTP server's log. The message is left out: it may quote a prompt.
+            # The message is left out, and the error goes no further: it may quote a prompt.
             frames = "".join(traceback.format_tb(error.__traceback__))
             logger.error("A request failed with %s:\n%s", type(error).__name__, frames)
-            raise
+            failure = ApiError(500, "The router failed. Its log says where.")
+            await visit.fail(failure, route.error_body)
         finally:
             if route.access == "tenant" and route.method == "POST":
                 self._metrics.requests(visit.model_name, visit.status).inc()

@@ -4,12 +4,13 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Literal, TypeVar
 from urllib.parse import parse_qsl
 
 from msgspec.json import encode
 
-from warmroute.router.asgi import Receive, Scope, Send, respond, while_connected
+from warmroute.router.asgi import Header, Receive, Scope, Send, respond, while_connected
 from warmroute.router.dialects import Reply, Request
 from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Model
@@ -46,6 +47,8 @@ class Visit:
     # Set only on the routes whose access is "tenant".
     tenant: Tenant = field(init=False)
     body: bytes = b""
+    # From the time that `generate` is called.
+    _answer: tuple[Outlet, Reply] | None = field(default=None, init=False)
     # These two are for the metrics.
     status: int = CLIENT_LEFT
     model_name: str = ""
@@ -80,15 +83,22 @@ class Visit:
         self.find(request.model)
         request.conversation = self._conversation() or request.conversation
         outlet = Outlet(self.send, reply.stream_type)
+        self._answer = outlet, reply
         serving = self.gateway.serve(self.tenant, request, reply, outlet, self.arrived_s)
-        try:
-            if await while_connected(self.receive, serving):
-                self.status = 200
-        except ApiError as error:
-            if not outlet.opened:
-                raise
-            self.status = error.status
+        if await while_connected(self.receive, serving):
+            self.status = 200
+
+    async def fail(self, error: ApiError, error_body: Callable[[ApiError], bytes]) -> None:
+        """Sends the error as the reply, or as the last event of a stream that has begun."""
+        self.status = error.status
+        if self._answer and self._answer[0].opened:
+            outlet, reply = self._answer
             await outlet.finish(reply.error_event(error))
+            return
+        headers: list[Header] = []
+        if error.retry_after_s is not None:
+            headers.append((b"retry-after", b"%d" % max(ceil(error.retry_after_s), 1)))
+        await respond(self.send, error.status, error_body(error), headers)
 
     def _conversation(self) -> bytes | None:
         for session, branch in _CONVERSATION_HEADERS:

@@ -12,7 +12,7 @@ from warmroute.router.fleet import Fleet
 from warmroute.router.routes import Route, Visit
 
 # Anthropic's SDKs send this on every request, and OpenAI's have the same path for models.
-_VERSION = b"anthropic-version"
+VERSION_HEADER = b"anthropic-version"
 
 
 async def _read(visit: Visit) -> tuple[Body, Request]:
@@ -81,6 +81,8 @@ def _model_entry(fleet: Fleet, name: str) -> dict[str, Any]:
 ROUTES = [
     Route("POST", "/v1/messages", _create, error_body),
     Route("POST", "/v1/messages/count_tokens", _count_tokens, error_body),
-    Route("GET", "/v1/models", _list_models, error_body, header=_VERSION),
-    Route("GET", re.compile("/v1/models/(?P<model>.+)"), _get_model, error_body, header=_VERSION),
+    Route("GET", "/v1/models", _list_models, error_body, header=VERSION_HEADER),
+    Route(
+        "GET", re.compile("/v1/models/(?P<model>.+)"), _get_model, error_body, header=VERSION_HEADER
+    ),
 ]

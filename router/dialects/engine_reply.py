@@ -1,5 +1,6 @@
 """Reads usage and errors out of an engine's replies, and leaves the other bytes unparsed."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ _DATA = b"data:"
 _DONE = b"[DONE]\n\n"
 # Generated text cannot spell this, since a quote inside a JSON string is escaped.
 _USAGE_KEY = b'"prompt_tokens"'
+_TOO_LONG = re.compile("maximum context length is|longer than the maximum model length")
 
 
 class _Details(msgspec.Struct):
@@ -35,7 +37,9 @@ class EngineError(msgspec.Struct):
     def as_api_error(self, status: int | None = None) -> ApiError:
         code = self.code
         status = status or (code if isinstance(code, int) and 400 <= code < 600 else 500)
-        return ApiError(status, self.message, field=self.param)
+        # Only the engine can count a prompt with media, and agents compact on this error.
+        kind = "context_length_exceeded" if _TOO_LONG.search(self.message) else None
+        return ApiError(status, self.message, code=kind, field=self.param)
 
 
 class _Reply(msgspec.Struct):

@@ -3,11 +3,15 @@
 import asyncio
 import json
 
+import anthropic
 import openai
 import pytest
+from aiohttp import web
+from google.genai import errors
 
 from tests.support.builtin import MODEL
 from tests.support.fleet import CHAT, chat, run_fleet
+from tests.support.gemini import gemini_client
 
 
 async def refusal(fleet, path, data, method="POST"):
@@ -112,3 +116,46 @@ async def test_the_size_limit_is_exact_for_declared_and_chunked_bodies():
                 assert reply.status == 200
             status, message = await refusal(fleet, CHAT, send(body + b" "))
             assert status == 413 and "200,000 bytes" in message
+
+
+async def test_an_unknown_route_is_refused_in_its_callers_dialect(fleet):
+    with pytest.raises(anthropic.NotFoundError) as raised:
+        await fleet.anthropic.messages.batches.list()
+    assert raised.value.body["error"]["type"] == "not_found_error"
+    for version in ("v1", "v1beta"):
+        with pytest.raises(errors.ClientError) as raised:
+            await gemini_client(fleet, version=version).files.list()
+        assert raised.value.status == "NOT_FOUND"
+
+
+async def test_a_route_that_the_engine_lacks_is_named(fleet, worker):
+    with pytest.raises(openai.NotFoundError, match="does not serve /v1/embeddings"):
+        await fleet.client.embeddings.create(model=MODEL, input="a")
+    with pytest.raises(openai.NotFoundError, match="`other` does not exist"):
+        await fleet.client.embeddings.create(model="other", input="a")
+
+
+async def test_a_wrong_type_inside_a_body_is_not_blamed_on_its_json(fleet, worker):
+    with pytest.raises(anthropic.BadRequestError, match=r"request is not valid.*messages\[0\]"):
+        await fleet.anthropic.messages.create(**chat(messages=["Hello"]))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "This model's maximum context length is 9 tokens. However, your prompt contains 12",
+        "The decoder prompt (length 12) is longer than the maximum model length of 9.",
+    ],
+)
+async def test_a_prompt_that_only_the_engine_finds_too_long_gets_the_same_error(
+    fleet, worker, message
+):
+    async def refuse(request):
+        return web.json_response({"error": {"message": message, "code": 400}}, status=400)
+
+    worker.tap.handlers[CHAT] = refuse
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        await fleet.anthropic.messages.create(**chat())
+    with pytest.raises(openai.BadRequestError) as raised:
+        await fleet.serve(**chat())
+    assert raised.value.code == "context_length_exceeded"

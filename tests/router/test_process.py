@@ -5,6 +5,8 @@ import gc
 import threading
 import tracemalloc
 
+import anthropic
+import pytest
 from aiohttp import web
 
 from tests.support.fleet import CHAT, chat, new_text, run_fleet
@@ -97,3 +99,16 @@ async def test_an_unforeseen_failure_is_logged_without_the_prompt(caplog, monkey
         assert r.status == 500
     (line,) = [each.getMessage() for each in caplog.records if each.name == "warmroute.router.app"]
     assert "KeyError" in line and "in quote" in line and "secret" not in line
+    assert "secret" not in caplog.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_unforeseen_failure_reaches_the_client_in_its_dialect(monkeypatch, stream):
+    # This step comes last, so by then a stream has begun.
+    monkeypatch.delattr("warmroute.router.dialects.anthropic_reply.MessageReply._ending")
+    async with run_fleet() as fleet:
+        await fleet.add_worker("w0")
+        with pytest.raises(anthropic.APIStatusError) as raised:
+            async for _ in await fleet.anthropic.messages.create(**chat(stream=stream)):
+                pass
+    assert raised.value.body["error"]["type"] == "api_error"

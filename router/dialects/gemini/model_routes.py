@@ -11,7 +11,14 @@ from warmroute.router.dialects.engine_request import Name, chat_fields
 from warmroute.router.dialects.gemini.caches import PREFIX, NamedCaches
 from warmroute.router.dialects.gemini.reply import GeminiReply
 from warmroute.router.dialects.gemini.request import Fields, translate
-from warmroute.router.dialects.gemini.wire import VERSIONS, Object, error_body, picked, top_level
+from warmroute.router.dialects.gemini.wire import (
+    KEY_HEADER,
+    VERSIONS,
+    Object,
+    error_body,
+    picked,
+    top_level,
+)
 from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Fleet
 from warmroute.router.routes import Route, Visit
@@ -117,6 +124,6 @@ def model_routes(caches: NamedCaches) -> list[Route]:
         Route("GET", "/v1beta/models", _list, error_body),
         Route("GET", re.compile("/v1beta" + one), _get, error_body),
         # The other dialects have these two paths as well.
-        Route("GET", "/v1/models", _list, error_body, header=b"x-goog-api-key"),
-        Route("GET", re.compile("/v1" + one), _get, error_body, header=b"x-goog-api-key"),
+        Route("GET", "/v1/models", _list, error_body, header=KEY_HEADER),
+        Route("GET", re.compile("/v1" + one), _get, error_body, header=KEY_HEADER),
     ]

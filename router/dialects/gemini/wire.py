@@ -17,6 +17,8 @@ _S = TypeVar("_S", bound=msgspec.Struct)
 Object = dict[str, Any]
 
 VERSIONS = "/v1(?:beta)?"
+# Google's SDKs send this on every request.
+KEY_HEADER = b"x-goog-api-key"
 
 _TOP_LEVEL = Decoder(dict[str, msgspec.Raw])
 _OBJECT: Decoder[Object | None] = Decoder(Object | None)

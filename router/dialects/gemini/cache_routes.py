@@ -8,6 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from warmroute.router.asgi import while_connected
 from warmroute.router.dialects.engine_request import Name
 from warmroute.router.dialects.gemini.caches import PREFIX, NamedCaches
 from warmroute.router.dialects.gemini.wire import (
@@ -78,8 +79,9 @@ async def _create(caches: NamedCaches, visit: Visit) -> None:
     model = settings.model.removeprefix("models/")
     visit.find(model)
     expires_s = _expiry_s(settings) or time() + _DEFAULT_LIFETIME_S
-    cache = await caches.create(visit.tenant, model, settings.display_name or "", expires_s, fields)
-    await visit.respond(_shown(cache))
+    creating = caches.create(visit.tenant, model, settings.display_name or "", expires_s, fields)
+    if cache := await while_connected(visit.receive, creating):
+        await visit.respond(_shown(cache))
 
 
 async def _list(caches: NamedCaches, visit: Visit) -> None:

@@ -1,5 +1,6 @@
 """Named caches, through Gemini's SDK."""
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 from time import monotonic
 
@@ -7,7 +8,7 @@ import pytest
 from google.genai import errors
 
 from tests.support.builtin import MODEL
-from tests.support.fleet import new_text, run_fleet
+from tests.support.fleet import CHAT, new_text, run_fleet
 from tests.support.gemini import gemini_client
 from tests.support.watching import eventually
 from warmroute.router.store import StoreSettings
@@ -166,3 +167,14 @@ async def test_another_router_warms_a_stored_cache_and_follows_its_deletion(tmp_
         assert (await ask(gemini_client(fleet), cache)).cached_content_token_count > 200
         await gemini_client(second).caches.delete(name=cache.name)
         await eventually(lambda: not leases(fleet))
+
+
+async def test_a_client_that_leaves_during_creation_leaves_no_cache(fleet, worker, client):
+    worker.tap.handlers[CHAT] = lambda request: asyncio.Future()
+    creating = asyncio.create_task(create(client))
+    await eventually(lambda: worker.tap.open_generations)
+    creating.cancel()
+    await eventually(lambda: not worker.tap.open_generations)
+    await fleet.drained()
+    assert not leases(fleet)
+    assert not [each async for each in await client.caches.list()]

@@ -98,7 +98,7 @@ class Keeper:
     def _near_end(
         self, view: WorkerView, digests: Sequence[int], reach: float, now_s: float
     ) -> Iterator[tuple[int, Lease, Span]]:
-        """The leases that a prompt would start to evict with under `reach` new blocks, and how many.
+        """The leases that under `reach` new blocks of a prompt would evict, and how many would.
 
         Each touch takes its blocks out of the way, and so brings those behind it nearer.
         """

@@ -8,7 +8,13 @@ from msgspec import Meta, Raw, Struct, field
 from msgspec.json import Decoder
 
 from warmroute.router.dialects import TOOLS, Marker, Request
-from warmroute.router.dialects.engine_request import Name, Priority, chat_fields, decode
+from warmroute.router.dialects.engine_request import (
+    Name,
+    Priority,
+    chat_fields,
+    decode,
+    thinking_switch,
+)
 from warmroute.router.dialects.openai_cache import LIFETIMES_S, MAX_MARKERS, CacheControl
 from warmroute.router.dialects.turns import Message, as_parts, with_late_system
 from warmroute.router.errors import ApiError
@@ -151,8 +157,7 @@ def as_request(body: Body, body_bytes: int, keeps_late_system: bool) -> Request:
     if messages and messages[-1]["role"] == "assistant":
         values |= {"continue_final_message": True, "add_generation_prompt": False}
     if body.thinking:
-        # Templates know the switch by one name or the other.
-        switch = dict.fromkeys(("enable_thinking", "thinking"), body.thinking.type != "disabled")
+        switch = thinking_switch(body.thinking.type != "disabled")
         values["chat_template_kwargs"] = switch | (body.chat_template_kwargs or {})
     if tools and body.tool_choice:
         values |= _tool_choice(body.tool_choice)

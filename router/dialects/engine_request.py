@@ -57,6 +57,11 @@ def chat_fields(values: Mapping[str, Any], streams: bool) -> dict[str, Raw]:
     return fields | _STREAM if streams else fields
 
 
+def thinking_switch(is_on: bool) -> dict[str, bool]:
+    """For `chat_template_kwargs`. Templates know the switch by one name or the other."""
+    return dict.fromkeys(("enable_thinking", "thinking"), is_on)
+
+
 def for_one_token(request: Request) -> Request:
     """With `one_token_fields`, and not streamed."""
     fields = {k: v for k, v in one_token_fields(request.fields).items() if k not in _STREAM}

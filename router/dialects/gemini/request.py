@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec import Raw, Struct
 
+from warmroute.router.dialects.engine_request import thinking_switch
 from warmroute.router.dialects.gemini.contents import as_messages
 from warmroute.router.dialects.gemini.tools import json_schema, tool_fields
 from warmroute.router.dialects.gemini.wire import Object, read
@@ -90,7 +91,7 @@ def translate(fields: Fields, cache: Fields | None) -> Translated:
         return Translated(chat, shows_thoughts=False)
     thinking = read(_Thinking, config.thinking_config, "thinkingConfig")
     if thinking.thinking_budget is not None:
-        chat["chat_template_kwargs"] = {"enable_thinking": thinking.thinking_budget != 0}
+        chat["chat_template_kwargs"] = thinking_switch(thinking.thinking_budget != 0)
     if thinking.thinking_level not in (None, "THINKING_LEVEL_UNSPECIFIED"):
         chat["reasoning_effort"] = str(thinking.thinking_level).lower()
     return Translated(chat, bool(thinking.include_thoughts))

@@ -108,7 +108,7 @@ async def test_settings_and_a_schema_reach_the_engine(worker, generate):
     )
     body = worker.tap.last_body
     assert (body["top_k"], body["stop"], body["max_tokens"]) == (5, ["x"], 2)
-    assert body["chat_template_kwargs"] == {"enable_thinking": False}
+    assert body["chat_template_kwargs"] == {"enable_thinking": False, "thinking": False}
     assert body["messages"][0]["role"] == "system"
     schema = body["response_format"]["json_schema"]["schema"]
     assert (schema["type"], schema["required"]) == ("object", ["name"])

@@ -4,6 +4,7 @@ A deployment each keeps a worker's name, and so its place on the ring, when its 
 """
 
 import asyncio
+import gc
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -36,6 +37,9 @@ _COMMON_OPTIONS: dict[str, Any] = {
 }
 # How long a worker that is being stopped may take over its drain, before Serve kills it.
 _MAX_DRAIN_S = 1800
+# A full collection stalls every stream while it walks the digests and the vocabulary. At Python's
+# default of 10 there is one every few hundred long prompts.
+_MINOR_COLLECTIONS_PER_FULL = 200
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,7 @@ class RouterReplica:
 
         config = self._config = blueprint.config
         logs.write_to(blueprint.log_folder, "router")
+        gc.set_threshold(*gc.get_threshold()[:2], _MINOR_COLLECTIONS_PER_FULL)
         ray_internals.keep_replica_on_loopback()
         settings = RouterSettings(
             region=config.region,

@@ -10,6 +10,17 @@ from warmroute.cluster.config import Config
 
 # The least that Ray accepts. Nothing of ours passes through its object store.
 _OBJECT_STORE_BYTES = 80 << 20
+# Ray polls and reports several times a second for an autoscaler, a dashboard and tasks, none of
+# which are here. At their defaults these take a third of an idle fleet's CPU time.
+_QUIET = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+}
 
 
 def ray_environment(config: Config) -> dict[str, str]:
@@ -19,6 +30,7 @@ def ray_environment(config: Config) -> dict[str, str]:
     for key in {"HF_HOME", "HF_HUB_CACHE"} & environment.keys():
         environment[key] = os.path.abspath(os.path.expanduser(environment[key]))
     return environment | {
+        **_QUIET,
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
         # Otherwise Ray finds its own address by routing to a public DNS server.

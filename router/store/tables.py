@@ -12,7 +12,8 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-SQLITE_PAGE_BYTES = 1024
+# Smaller pages are slower for a long prompt, and larger ones waste room on a short one.
+SQLITE_PAGE_BYTES = 4096
 
 
 class AnyText(TypeDecorator[str]):

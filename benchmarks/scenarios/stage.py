@@ -110,7 +110,7 @@ class Stage:
         """The prompts that an errand carried, and a later one took back to where they had been."""
         size = self.setup.workload.block_tokens
         held: dict[str | None, set[int]] = defaultdict(set)
-        carried: set[int] = set()
+        carried: dict[int | None, set[int]] = defaultdict(set)
         bounced: set[object] = set()
         served = sorted(self.outcomes, key=lambda outcome: -outcome.arrival_s - outcome.ttft_s)
         for run in self.fleet.errand_runs:
@@ -119,10 +119,12 @@ class Stage:
                 held[outcome.worker].update(outcome.request.blocks)
             job, worker = run.errand.job, run.errand.worker
             computed = job.digests[size][run.cached_tokens // size :]
-            if held[worker].intersection(carried.intersection(computed)):
+            # Conversations that each move once may well share a system prompt.
+            earlier = carried[job.home_key if run.errand.reason == "move" else None]
+            if held[worker].intersection(earlier.intersection(computed)):
                 bounced.add(job.content)
             held[worker].update(computed)
-            carried.update(computed)
+            earlier.update(computed)
         return len(bounced)
 
     def _when(self, is_so: Callable[[], bool], then: Callable[[], None]) -> None:

@@ -124,7 +124,11 @@ class Completions:
 
     def _generation(self, chat: bool, options: Options, tokens: list[int]) -> Generation:
         limit = options.max_completion_tokens or options.max_tokens
-        default_limit = self._runner.batcher.context_tokens if chat else _COMPLETION_TOKENS
+        context_tokens = self._runner.batcher.context_tokens
+        if limit and limit > context_tokens:
+            message = f"max_tokens is {limit}, but the whole context has {context_tokens} tokens."
+            raise Failure(400, message, "max_tokens")
+        default_limit = context_tokens if chat else _COMPLETION_TOKENS
         return Generation(
             prompt_tokens=len(tokens),
             max_output_tokens=limit or default_limit,

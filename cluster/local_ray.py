@@ -20,6 +20,8 @@ _QUIET = {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_raylet_check_gc_period_milliseconds": "1000",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+    # The largest part. Each step of starting or replacing a replica waits up to this long.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
 }
 
 

@@ -12,8 +12,14 @@ from warmroute.router.core.view import WorkerView
 
 # Past this part of its cache, one more job in flight gains a worker little more.
 _WELL_FILLED = 0.5
+# Even with no replies to batch, a worker that is held back loses some time.
+_LEAST_GAIN = 0.05
+# A job goes home unless another worker would save it more than this.
+_SLIGHT_RATIO, _SLIGHT_WORK = 1.15, 64
 # Enough to break a tie, as a part of the job's prefill.
-_HOME_DISCOUNT = 0.01
+_HOME_DISCOUNT = 0.001
+# However short its context, a reply adds as much to a step as this part of a cache would.
+_REPLY_SHARE = 0.01
 # Recomputing a leased prefix elsewhere also breaks the promise of a hit.
 _PROMISE = 20.0
 
@@ -31,7 +37,7 @@ class Weights:
     # For recomputing what the job evicts.
     eviction: float = 0.1
     # The loss of hits that the eviction guard tolerates, against the gain from a larger batch.
-    guard: float = 0.8
+    guard: float = 0.7
     # The guard yields to a job that has waited this many times its own prefill.
     patience: float = 12.0
     # The part of a cache that long prompts leave free for short ones.
@@ -52,9 +58,14 @@ class Costs:
         fleet_token_s, replies = rates.pace.token_s, len(view.running)
         # An idle worker's time is taken only from those who are yet to come.
         recompute = weights.recompute if replies else weights.recompute / 3
+        recompute /= 1 + ticket.sharers
         if view is ticket.home:
             # Where no events say who holds a prefix, its home most likely does.
-            recompute = 0.0 if view.knowledge == BLIND else recompute - _HOME_DISCOUNT
+            if view.knowledge == BLIND:
+                recompute = 0.0
+            # A template's opening, cached on one worker, must not draw every new prompt there.
+            elif work <= _SLIGHT_RATIO * ticket.work + _SLIGHT_WORK:
+                work = ticket.work * (1 - _HOME_DISCOUNT)
         cost_s = work * (view.token_s * (1 + weights.stall * replies) + recompute * fleet_token_s)
         cost_s += self.decoding_s(ticket.job, view)
         if (missed := ticket.promised_tokens // view.block_size - ticket.held[view]) > 0:
@@ -65,7 +76,7 @@ class Costs:
 
     def decoding_s(self, job: Job, view: WorkerView) -> float:
         """Each step reads every reply's context, so the job slows the others and they slow it."""
-        blocks = job.prompt_tokens / view.block_size + 1
+        blocks = job.prompt_tokens / view.block_size + 2 * _REPLY_SHARE * view.capacity_blocks
         context = view.context_blocks + len(view.running) * blocks
         return self._weights.crowding * self._rates.decode_s.value * context / view.capacity_blocks
 
@@ -117,7 +128,7 @@ class Costs:
         # One more job in flight shares each step's fixed cost, which matters less the fuller the
         # worker is. The guard weighs that against the hits which the same memory would give.
         full = min(pinned / capacity, _WELL_FILLED)
-        gain = weights.guard * rates.step_share
+        gain = weights.guard * (rates.step_share + _LEAST_GAIN)
         excess = saving * capacity / blocks * full * (full + 0.3) / gain
         if excess <= 1:
             return cost_s, fits, True

@@ -20,8 +20,13 @@ from warmroute.router.core.view import WorkerView
 _SMALL_BATCH = 2.0
 # A prefill is recalled only if what is left of it is this many times the job that would pass.
 _PASSING = 3.0
+# In a calm fleet it must also be this many times the usual prefill.
+_CALM_PASSING = 6.0
 # The part of that rest which counts as a delay to the passing job's reply.
 _INTERLEAVING = 0.6
+# Once this many jobs have found no room, the longer ones behind them are not tried. As many again
+# are, if the guard must yield to them.
+_MOST_WITHOUT_ROOM = 6
 
 
 @dataclass(slots=True)
@@ -65,8 +70,16 @@ class Round:
         self.open: dict[WorkerView, None] = {}
         # Those that a job is waiting for.
         self.wanted: set[WorkerView] = set()
+        self._no_room = 0
         for view in views:
             self.survey(view)
+        # A reply that has passed a prefill is then stalled by it. In a calm fleet, where waits are
+        # rare, only a very long prefill is worth that.
+        calm = 2 * sum(slot.ready for slot in self._slots.values()) >= len(self._slots) and (
+            4 * sum(view.pinned_blocks / view.capacity_blocks for view in self._slots)
+            < len(self._slots)
+        )
+        self._least_long_work = _CALM_PASSING * rates.request_work.value if calm else 0.0
 
     def survey(self, view: WorkerView) -> None:
         """Called again whenever a worker has been sent something."""
@@ -92,6 +105,8 @@ class Round:
         job, costs, now_s = ticket.job, self._costs, self._now_s
         own_s = max(ticket.work, self._rates.request_work.value) * self._rates.pace.token_s
         overdue = now_s - ticket.arrived_s > self._weights.patience * own_s
+        if self._no_room >= (2 if overdue else 1) * _MOST_WITHOUT_ROOM:
+            return None
         views = [
             view
             for view in self.open
@@ -135,6 +150,7 @@ class Round:
         if (fits and let_in and ready) or not self._weights.late_binding:
             return Choice(view, recalled)
         self.wanted.add(view)
+        self._no_room += bool(ready)
         if fits and ready:
             # What the guard protects grows older, so it is asked again.
             slot.guarded = True
@@ -179,6 +195,7 @@ class Round:
     def _may_pass(self, ticket: Ticket, work: float, slot: _Slot) -> bool:
         return (
             slot.long is not None
+            and slot.long_work > self._least_long_work
             and _PASSING * (work + self._rates.fixed_work) < slot.long_work
             # A priority orders only its own tenant's jobs.
             and (

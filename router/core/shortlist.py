@@ -34,10 +34,14 @@ def shortlist(ticket: Ticket, views: list[WorkerView], ring: Ring, in_flight: in
     holders = ticket.holders = [view for view in views[:_HOLDERS] if works[view] < cold_work]
     digests, blocks = views[0].digests(job), held[views[0]]
     ticket.missing = digests[blocks] if blocks < len(digests) else None
-    if not holders or any(view.knowledge == BLIND for view in views):
-        home = ticket.home = ring.home(job, in_flight)
-        if home in ticket.held and home.knowledge == BLIND:
-            holders.append(home)
+    home = ticket.home = ring.home(job, in_flight)
+    if home in ticket.held and home.knowledge == BLIND:
+        holders.append(home)
+    # With many requests on the same prefix, one more copy of it would serve them too.
+    best, ticket.sharers = views[0], 0
+    repeated = best.context_blocks - best.pinned_blocks
+    if 0 < blocks <= repeated and best.pinned_prefix(digests) >= blocks:
+        ticket.sharers = repeated // blocks
 
 
 def has_cooled(ticket: Ticket) -> bool:

@@ -28,6 +28,8 @@ class Ticket:
     promised_tokens: int = 0
     # The worker whose leases were last touched on its account.
     protected: "WorkerView | None" = None
+    # About how many jobs in flight have the prefix that it has found.
+    sharers: int = 0
     # The first block that no worker has. A job that brings it makes this one cheaper.
     missing: int | None = None
     # The least work that it needs anywhere; once placed, the work that it needs there.

@@ -91,3 +91,23 @@ def test_the_same_defaults_suit_any_clock(slowness):
     summary = run(Workload("documents", 256, requests), profile=profile)
     assert summary.hit_share > 0.78
     assert summary.ttft_mean_s < 0.2 * slowness
+
+
+def test_a_template_opening_does_not_draw_every_conversation_to_one_worker():
+    bench, chats = Bench(), [job(("template", 32), (number, 160)) for number in range(40)]
+    for chat in chats:
+        [placement] = bench.submit(chat)
+        bench.beat(placement.worker, chat.digests[BLOCK])
+        bench.finish(chat)
+    assert len(bench.spread(chats)) == 4
+    assert max(bench.spread(chats).values()) < 20
+
+
+def test_a_burst_of_replies_on_one_cached_prompt_spreads():
+    bench, burst = Bench(), [job(("system", 3008), (number, 16)) for number in range(64)]
+    bench.beat("w0", job(("system", 3008)).digests[BLOCK])
+    for one in burst:
+        bench.submit(one)
+        bench.first_token(one)
+    assert len(bench.spread(burst)) == 4
+    assert max(bench.spread(burst).values()) <= 20

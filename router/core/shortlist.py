@@ -40,7 +40,7 @@ def shortlist(ticket: Ticket, views: list[WorkerView], ring: Ring, in_flight: in
     # With many requests on the same prefix, one more copy of it would serve them too.
     best, ticket.sharers = views[0], 0
     repeated = best.context_blocks - best.pinned_blocks
-    if 0 < blocks <= repeated and best.pinned_prefix(digests) >= blocks:
+    if len(digests) / 2 < blocks <= repeated and best.pinned_prefix(digests) >= blocks:
         ticket.sharers = repeated // blocks
 
 

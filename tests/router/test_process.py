@@ -11,6 +11,7 @@ from aiohttp import web
 
 from tests.support.fleet import CHAT, chat, new_text, run_fleet
 from tests.support.watching import eventually
+from warmroute.router.core import returns
 from warmroute.router.prompt import local
 from warmroute.router.prompt.encoder import Encoder
 
@@ -18,6 +19,8 @@ from warmroute.router.prompt.encoder import Encoder
 async def test_memory_levels_off_under_endless_unique_prompts(fleet, monkeypatch):
     monkeypatch.setattr(local, "CONVERSATION_BYTES", 100_000)
     monkeypatch.setattr(local, "DIGEST_BYTES", 50_000)
+    monkeypatch.setattr(returns, "_CONVERSATIONS", 50)
+    monkeypatch.setattr(returns, "_WATCHED", 20)
     worker = await fleet.add_worker("w0", cache_tokens=4096)
 
     async def held_bytes_after(requests):

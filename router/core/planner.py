@@ -177,7 +177,7 @@ class Round:
         # The step under way runs to its end whatever we do.
         done = ticket.stored_blocks * view.block_size
         step_end = done + view.batch_tokens.value
-        if step_end < len(ticket.digests) * view.block_size:
+        if view.batch_tokens.samples and step_end < len(ticket.digests) * view.block_size:
             slot.long = ticket
             slot.long_work = rates.work(int(step_end), ticket.job.prompt_tokens)
             step_s = rates.work(done, int(step_end)) * token_s

@@ -48,7 +48,7 @@ class WorkerView:
         self.outsiders = Outsiders()
         self.pace = Pace(rates.pace.token_s)
         # How much of a prompt the engine computes in a step.
-        self.batch_tokens = Mean(inf)
+        self.batch_tokens = Mean(0.0)
         # Every job in flight, and in order of sending, those that have no first token yet.
         self.running: dict[Ticket, None] = {}
         self.prefilling: dict[Ticket, None] = {}
@@ -268,15 +268,10 @@ class WorkerView:
             ticket.stored_blocks, ticket.progress_s = stored, now_s
             if stored < len(ticket.digests):
                 if len(self.prefilling) == 1:
-                    self._learn_batch((stored - before) * self.block_size)
+                    self.batch_tokens.add((stored - before) * self.block_size)
                     left = self._rates.work(stored * self.block_size, ticket.job.prompt_tokens)
                     self.free_at_s = now_s + left * self.token_s
             elif not ticket.job.streams:
                 ticket.prefilled_s = now_s
                 self.end_prefill(ticket, now_s)
         return moved
-
-    def _learn_batch(self, tokens: int) -> None:
-        if not self.batch_tokens.samples:
-            self.batch_tokens.value = tokens
-        self.batch_tokens.add(tokens)

@@ -14,7 +14,7 @@ from warmroute.router.dialects import Usage
 _MIN_SLEEP_S = 0.001
 
 
-class Ticket:
+class Standing:
     """A job's standing with the scheduler."""
 
     __slots__ = ("_waiter", "decision", "on_recall")
@@ -52,17 +52,17 @@ class Dispatcher:
         self._start_errand = start_errand
         self._closed = False
         self._loop = asyncio.get_running_loop()
-        self._tickets: dict[Job, Ticket] = {}
+        self._standings: dict[Job, Standing] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at_s = inf
 
-    def submit(self, job: Job) -> Ticket:
+    def submit(self, job: Job) -> Standing:
         """The caller must `finish` the job, whatever happens."""
-        ticket = self._tickets[job] = Ticket()
+        standing = self._standings[job] = Standing()
         now_s = monotonic()
         self.scheduler.submit(job, now_s)
         self._poll(now_s)
-        return ticket
+        return standing
 
     def first_token(self, job: Job) -> None:
         now_s = monotonic()
@@ -70,7 +70,7 @@ class Dispatcher:
         self._poll(now_s)
 
     def finish(self, job: Job, usage: Usage | None) -> None:
-        self._tickets.pop(job, None)
+        self._standings.pop(job, None)
         now_s = monotonic()
         if usage is None:
             self.scheduler.finish(job, now_s)
@@ -118,7 +118,7 @@ class Dispatcher:
             if isinstance(decision, Errand):
                 self._start_errand(decision)
             else:
-                self._tickets[decision.job].tell(decision)
+                self._standings[decision.job].tell(decision)
         # A timer that turns out early only polls once more, which is cheaper than moving it.
         wake_at_s = self.scheduler.wake_at_s
         if wake_at_s is not None and wake_at_s < self._timer_at_s:

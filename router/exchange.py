@@ -15,7 +15,7 @@ from warmroute.router.core.job import Job, Placement, Refusal
 from warmroute.router.dialects import PATHS, Reply, Request, Usage
 from warmroute.router.dialects.engine_reply import EventStream, read_usage
 from warmroute.router.dialects.engine_request import engine_body
-from warmroute.router.dispatcher import Ticket
+from warmroute.router.dispatcher import Standing
 from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Model
 from warmroute.router.metrics import Metrics
@@ -101,18 +101,18 @@ class Exchange:
     async def _attempt(self, job: Job) -> bytes:
         pool, metrics = self.model.pool, self.metrics
         queued_s = monotonic()
-        ticket = pool.dispatcher.submit(job)
+        standing = pool.dispatcher.submit(job)
         try:
             while True:
-                decision = ticket.decision or await ticket.decided()
+                decision = standing.decision or await standing.decided()
                 if isinstance(decision, Refusal):
                     wait_s = decision.retry_after_s
                     raise ApiError(decision.status, decision.reason, retry_after_s=wait_s)
                 metrics.queue_wait(pool.name).observe(monotonic() - queued_s)
                 try:
-                    return await self._call(ticket, decision)
+                    return await self._call(standing, decision)
                 except WorkerFailed as failure:
-                    if ticket.decision is decision:
+                    if standing.decision is decision:
                         metrics.count_failure(pool.name, failure.worker)
                         if not failure.answered:
                             pool.dispatcher.suspect(failure.worker)
@@ -121,10 +121,10 @@ class Exchange:
                 queued_s = monotonic()
         finally:
             # A whole reply that outran its recall says nothing of where the job now stands.
-            stands = self._engine_usage and ticket.decision is self.placement
+            stands = self._engine_usage and standing.decision is self.placement
             pool.dispatcher.finish(job, self._engine_usage if stands else None)
 
-    async def _call(self, ticket: Ticket, placement: Placement) -> bytes:
+    async def _call(self, standing: Standing, placement: Placement) -> bytes:
         request, (pool, adapter) = self.request, self.model
         if self._reserved_tokens is None:
             new_tokens = placement.job.prompt_tokens - placement.predicted_cached_tokens
@@ -135,9 +135,9 @@ class Exchange:
         body = engine_body(request, adapter or pool.name, self.salt, relearn)
         path = request.path or PATHS[request.kind or "chat"]
         relay = Relay(pool, view.info)
-        ticket.on_recall = relay.abort
+        standing.on_recall = relay.abort
         if request.streams:
-            return await relay.post(path, body, partial(self._stream, ticket, relay))
+            return await relay.post(path, body, partial(self._stream, standing, relay))
         whole = await relay.post(path, body)
         self._engine_usage = read_usage(whole)
         return whole
@@ -153,7 +153,7 @@ class Exchange:
             self.fates = marks.fates(markers, self.marked_tokens, placement, block_size)
             headers.append((b"x-warmroute-markers", ", ".join(self.fates).encode()))
 
-    async def _stream(self, ticket: Ticket, relay: Relay, connection: Connection) -> bytes:
+    async def _stream(self, standing: Standing, relay: Relay, connection: Connection) -> bytes:
         reported = partial(marks.as_reported, placement=self.placement)
         stream, call = EventStream(self.reply.keeps_usage, reported), relay.call
         read, feed, word, send = connection.read, stream.feed, self.reply.feed, self.outlet.send
@@ -164,7 +164,7 @@ class Exchange:
             self._reads += 1
             if self._started:
                 events = word(events)
-            elif ticket.decision is self.placement:
+            elif standing.decision is self.placement:
                 events = self._first_token(stream.opening_usage) + word(events)
                 await self.outlet.open()
             else:

@@ -36,7 +36,7 @@ class Script:
 
     def decide(self, *decisions):
         for decision in decisions:
-            self._dispatcher._tickets[self.job].tell(decision)
+            self._dispatcher._standings[self.job].tell(decision)
 
     def place_again(self):
         self.decide(Recall(self.job), Placement(self.job, "w0", 0, most_cached_tokens=16))

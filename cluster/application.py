@@ -21,9 +21,6 @@ from warmroute.cluster.config import Config, ModelConfig
 from warmroute.cluster.deployments import APPLICATION, WORKER_PREFIX
 from warmroute.cluster.engines import launch
 from warmroute.cluster.roster import Roster
-from warmroute.router.core.job import QueueLimits, Upkeep
-from warmroute.router.store import StoreSettings
-from warmroute.router.tenants import TenantSettings, TenantsSettings
 from warmroute.workers.agent import run_agents
 
 logger = logging.getLogger(__name__)
@@ -130,24 +127,15 @@ class RouterReplica:
     ) -> None:
         """Being given `workers` is what makes them part of the application."""
         # Imported here so that the driver and the workers do not pay for it.
+        from warmroute.cluster.router_settings import router_settings
         from warmroute.cluster.scaling import Scaling
-        from warmroute.router.app import Router, RouterSettings
+        from warmroute.router.app import Router
 
         config = self._config = blueprint.config
         logs.write_to(blueprint.log_folder, "router")
         gc.set_threshold(*gc.get_threshold()[:2], _MINOR_COLLECTIONS_PER_FULL)
         ray_internals.keep_replica_on_loopback()
-        settings = RouterSettings(
-            region=config.region,
-            max_body_bytes=int(config.max_body_bytes),
-            queue=QueueLimits(config.queue.max_wait_s, int(config.queue.max_bytes)),
-            upkeep=Upkeep(**config.upkeep.model_dump()),
-            chat_templates=blueprint.chat_templates,
-            min_lease_tokens=config.min_lease_tokens,
-            tenants=tenants_settings(config),
-            store=StoreSettings(config.store, config.keep_responses_days * 86400),
-        )
-        self._router = Router(settings)
+        self._router = Router(router_settings(config, blueprint.chat_templates))
         self._scaling = Scaling(config, blueprint.deploy)
         await self._router.start(self._scaling.routes)
         ray_internals.listen_without_proxy(self._router)
@@ -169,23 +157,3 @@ class RouterReplica:
 
     def _set_agents(self, replicas: list[dict[str, Any]]) -> None:
         self._router.set_agents([agent for replica in replicas for agent in replica["agents"]])
-
-
-def tenants_settings(config: Config) -> TenantsSettings:
-    admin_key = config.admin_key.get_secret_value() if config.admin_key else None
-    if not config.tenants:
-        return TenantsSettings(admin_key=admin_key)
-    assert config.secret, "the driver fills it in"
-    all_weight = sum(tenant.weight for tenant in config.tenants)
-    tenants = [
-        TenantSettings(
-            tenant.name,
-            [key.get_secret_value() for key in tenant.keys],
-            tenant.weight,
-            tenant.weight / all_weight if tenant.lease_share is None else tenant.lease_share,
-            tenant.requests_per_minute,
-            tenant.tokens_per_minute,
-        )
-        for tenant in config.tenants
-    ]
-    return TenantsSettings(tenants, config.secret.get_secret_value(), admin_key)

@@ -42,6 +42,8 @@ class Job:
     body_bytes: int = 0
     # Workers that have already failed this request.
     avoid: frozenset[str] = field(default_factory=frozenset)
+    # The other regions that may serve it: none, once it has come from one.
+    regions: frozenset[str] = field(default_factory=frozenset)
     share: Share = Share()
     marks: Sequence[Mark] = ()
     # What the caller needs to send this prompt again. The core only hands it back in errands, and
@@ -61,6 +63,15 @@ class Placement:
     # Set after a recall. The engine will count the job's own earlier work as cached, so no more
     # than this may be reported as a hit.
     most_cached_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Forward:
+    """Send `job` to another region now. Report its first token and its end as for a placement."""
+
+    job: Job
+    region: str
+    predicted_cached_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +110,7 @@ class Errand:
     source: str | None = None
 
 
-Decision = Placement | Recall | Refusal | Errand
+Decision = Placement | Forward | Recall | Refusal | Errand
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,10 +13,10 @@ from openai import AuthenticationError, OpenAI
 from tests.support.up import log_folder, printed_curl
 from warmroute.benchmarks.local_fleet import WARMROUTE, local_fleet
 from warmroute.cluster import preflight
-from warmroute.cluster.application import tenants_settings
 from warmroute.cluster.config_loader import load_config
 from warmroute.cluster.data_folder import kept_secret
 from warmroute.cluster.errors import UserError
+from warmroute.cluster.router_settings import tenants_settings
 
 # No output may ever hold this.
 MARK = "s3cr3t"

@@ -17,7 +17,8 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from warmroute.cluster import logs, ray_internals
-from warmroute.cluster.config import Config, ModelConfig
+from warmroute.cluster.config import Config
+from warmroute.cluster.config_models import ModelConfig
 from warmroute.cluster.deployments import APPLICATION, WORKER_PREFIX
 from warmroute.cluster.engines import launch
 from warmroute.cluster.roster import Roster

@@ -8,7 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from warmroute.cluster.config import ATTACH_KEYS, ENGINE_KEYS, Config, KeyProblem, ModelConfig
+from warmroute.cluster.config import Config
+from warmroute.cluster.config_fields import KeyProblem
+from warmroute.cluster.config_models import ATTACH_KEYS, ENGINE_KEYS, ModelConfig
 from warmroute.cluster.errors import UserError
 from warmroute.cluster.yaml_file import KeyPath, YamlFile
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from warmroute.cluster.config import ModelConfig
+from warmroute.cluster.config_models import ModelConfig
 from warmroute.workers.launcher import VllmSettings, run_vllm
 
 _DEFAULT_BLOCK_SIZE = 16

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from warmroute.cluster import machine
 from warmroute.cluster.client import get_json
-from warmroute.cluster.config import Config, ModelConfig
+from warmroute.cluster.config import Config
+from warmroute.cluster.config_models import ModelConfig
 from warmroute.cluster.errors import UserError
 from warmroute.router.store.errors import StoreDown, StoreRefused
 

@@ -6,7 +6,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from warmroute.cluster.config import Config, ModelConfig
+from warmroute.cluster.config import Config
+from warmroute.cluster.config_models import ModelConfig
 
 
 class Roster(BaseModel, frozen=True):

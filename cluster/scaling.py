@@ -12,7 +12,8 @@ import msgspec
 import ray
 from ray import serve
 
-from warmroute.cluster.config import MAX_WORKERS, Config, ModelConfig
+from warmroute.cluster.config import Config
+from warmroute.cluster.config_models import MAX_WORKERS, ModelConfig
 from warmroute.cluster.deployments import APPLICATION, start_failures
 from warmroute.cluster.errors import UserError
 from warmroute.cluster.preflight import check_gpus

@@ -10,6 +10,7 @@ import grpc
 
 from warmroute.protos.heartbeat_pb2 import BLIND, EXACT, UNCERTAIN, Knowledge, Load, WorkerInfo
 from warmroute.protos.heartbeat_pb2_grpc import add_AgentServicer_to_server
+from warmroute.protos.trust import PRIVATE, Trust
 from warmroute.workers.discovery import Cache, Engine, EventSource, discover
 from warmroute.workers.errors import EngineError
 from warmroute.workers.events import decode_batch
@@ -175,7 +176,10 @@ class Agent:
 
 @asynccontextmanager
 async def run_agents(
-    name: str, engine_url: str, host: str = "127.0.0.1"
+    name: str,
+    engine_url: str,
+    host: str = "127.0.0.1",
+    trust: Trust = PRIVATE,
 ) -> AsyncIterator[list[Agent]]:
     """One agent for each data-parallel rank of a running engine, each listening on `host`.
 
@@ -196,7 +200,7 @@ async def run_agents(
             server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
             add_AgentServicer_to_server(agent._heartbeats, server)
             interface = f"[{host}]" if ":" in host else host
-            agent.address = f"{interface}:{server.add_insecure_port(f'{interface}:0')}"
+            agent.address = f"{interface}:{trust.listen(server, f'{interface}:0')}"
             await server.start()
             stack.push_async_callback(server.stop, None)
         stack.push_async_callback(cancel, asyncio.create_task(_poll(session, url, agents)))

@@ -6,8 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from warmroute.cluster import DEFAULT_MODEL, machine
-from warmroute.cluster.config import Config, ModelConfig
+from warmroute.cluster.config import Config
 from warmroute.cluster.config_loader import load_config
+from warmroute.cluster.config_models import ModelConfig
 from warmroute.cluster.engines import vllm_settings
 from warmroute.cluster.errors import UserError
 from warmroute.cluster.roster import Roster

@@ -5,10 +5,9 @@ import inspect
 from collections import defaultdict
 from contextlib import asynccontextmanager
 
-import grpc
-
 from warmroute.protos.heartbeat_pb2 import GPU, WatchRequest
 from warmroute.protos.heartbeat_pb2_grpc import AgentStub
+from warmroute.protos.trust import PRIVATE
 from warmroute.workers.tasks import cancel
 
 
@@ -54,7 +53,7 @@ class Watcher:
 async def watch(agent):
     """Yields a Watcher that has had its first snapshot."""
     watcher = Watcher()
-    async with grpc.aio.insecure_channel(agent.address) as channel:
+    async with PRIVATE.channel(agent.address) as channel:
 
         async def follow():
             async for beat in AgentStub(channel).Watch(WatchRequest()):

@@ -30,6 +30,7 @@ from warmroute.cluster.config_fields import (
 )
 from warmroute.cluster.config_models import ModelConfig
 from warmroute.cluster.data_folder import default_store
+from warmroute.protos.trust import Trust
 from warmroute.router.core.job import QueueLimits, Upkeep
 
 
@@ -94,6 +95,11 @@ class Config(Section):
         """Where this machine reaches the router."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return router_url(host, self.port)
+
+    @property
+    def trust(self) -> Trust:
+        assert self.secret, "whoever deploys fills it in"
+        return Trust(self.secret.get_secret_value())
 
     @model_validator(mode="after")
     def _keys_guard_the_address(self) -> Self:

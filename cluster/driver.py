@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shlex
 import time
 import traceback
@@ -58,8 +59,10 @@ class Driver:
     def _prepare(self) -> dict[str, str]:
         """Returns the chat templates, by the name that each one's model is served under."""
         preflight.check_machine(self._config)
-        if self._config.tenants and not self._config.secret:
-            self._config.secret = SecretStr(kept_secret())
+        if not self._config.secret:
+            # Only the tenants' salts must be the same in the next run.
+            secret = kept_secret() if self._config.tenants else secrets.token_hex(32)
+            self._config.secret = SecretStr(secret)
         chat_templates: dict[str, str] = {}
         for entry in self._config.models:
             names = preflight.served_names(entry)

@@ -63,6 +63,8 @@ class Placement:
     # Set after a recall. The engine will count the job's own earlier work as cached, so no more
     # than this may be reported as a hit.
     most_cached_tokens: int | None = None
+    # What each cached token spares the worker, at its learned pace.
+    saved_token_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

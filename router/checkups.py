@@ -1,0 +1,53 @@
+"""Carries out the judgments of `core.health`: it sends the probes, and ejects and readmits."""
+
+import asyncio
+import logging
+from time import monotonic
+
+from msgspec.json import encode
+
+from warmroute.router.core.health import PROBE_TOKENS, Fault, Health, Probe
+from warmroute.router.dialects import PATHS
+from warmroute.router.errors import ApiError
+from warmroute.router.pool import Pool
+from warmroute.router.relay import Relay, WorkerFailed
+
+logger = logging.getLogger(__name__)
+
+REVIEW_S = 0.5
+
+
+async def keep_checking(pool: Pool) -> None:
+    ejected: dict[str, Fault] = {}
+    async with asyncio.TaskGroup() as probes:
+        while True:
+            await asyncio.sleep(REVIEW_S)
+            if not pool.dispatcher.leads:
+                ejected = {}
+                continue
+            health = pool.dispatcher.scheduler.health
+            for probe in health.review(monotonic()):
+                probes.create_task(_probe(pool, health, probe))
+            before, ejected = ejected, health.ejected
+            for name in ejected.keys() - before.keys():
+                logger.warning("Worker %s is %s, so it is ejected", name, ejected[name])
+            for name in before.keys() - ejected.keys():
+                logger.info("Worker %s is no longer ejected", name)
+            if ejected.keys() != {name for name, view in pool.workers.items() if view.ejected}:
+                pool.dispatcher.set_ejected(frozenset(ejected))
+
+
+async def _probe(pool: Pool, health: Health, probe: Probe) -> None:
+    body = {"model": pool.name, "prompt": "a", "max_tokens": PROBE_TOKENS, "ignore_eos": True}
+    relay = Relay(pool, pool.workers[probe.worker].info)
+    # Its own wait applies, and not the short one that ends the calls to an ejected worker.
+    relay.call.silent_ticks = -(1 << 30)
+    answered = True
+    try:
+        async with asyncio.timeout(probe.wait_s):
+            await relay.post(PATHS["completion"], encode(body))
+    except (TimeoutError, WorkerFailed):
+        answered = False
+    except ApiError:
+        pass  # An engine that generates nothing, such as an embedding model's, refuses it.
+    health.probed(probe.worker, answered, monotonic())

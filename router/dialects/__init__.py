@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from warmroute.router.core.outline import Finding
 from warmroute.router.errors import ApiError
 from warmroute.router.prompt.prompt import TOOLS, Kind, Marker
+from warmroute.router.trace import Trace, new_trace
 
 __all__ = ["PATHS", "TOOLS", "Kind", "Marker", "Reply", "Request", "Usage"]
 
@@ -39,6 +41,7 @@ class Request:
     # Where there is no `kind`: the engine's route, and about how many tokens it will compute.
     path: str | None = None
     estimated_tokens: int = 1
+    trace: Trace = field(default_factory=new_trace)
 
 
 @dataclass(slots=True)
@@ -71,6 +74,11 @@ class Reply:
     keeps_usage = False
     # Set by `feed` if the engine's stream held an error that has not been passed on.
     failure: ApiError | None = None
+    # Its own id, and that of the earlier reply whose prompt the client wants this one compared with.
+    id = ""
+    compared_id: str | None = None
+    # Set before any method is called, if the request has been placed.
+    finding: Finding | None = None
 
     def begin(self, expected: Usage) -> bytes:
         """At the first token. `expected` is the engine's count of the prompt if the request asked

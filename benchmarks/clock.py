@@ -14,6 +14,10 @@ class Clock:
         self._calls: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = count()
 
+    @property
+    def next_s(self) -> float | None:
+        return self._calls[0][0] if self._calls else None
+
     def call_at(self, time_s: float, call: Callable[[*Ts], None], *arguments: *Ts) -> None:
         heappush(self._calls, (time_s, next(self._order), call, arguments))
 

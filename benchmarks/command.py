@@ -12,6 +12,7 @@ from rich.progress import Progress
 
 from warmroute.benchmarks.endpoint import Api, Endpoint, open_endpoint
 from warmroute.benchmarks.findings import Findings
+from warmroute.benchmarks.geography import spread
 from warmroute.benchmarks.profiles import fit_profile, load_profile, save_profile
 from warmroute.benchmarks.report import render_report
 from warmroute.benchmarks.runner import Setup
@@ -27,6 +28,7 @@ class Options:
     trace: str | None
     scenario: str | None
     workers: int
+    regions: int
     speeds: Sequence[float]
     knee: bool
     policies: Sequence[str]
@@ -101,17 +103,18 @@ async def _prepare(options: Options, progress: Progress) -> Setup | None:
     progress.remove_task(preparing)
     scale = options.scale
     return Setup(
-        scale.workload(head(workload, options.requests)),
+        spread(scale.workload(head(workload, options.requests)), options.regions, options.seed),
         options.workers,
         profile,
         scale.slo,
         options.timeout_s or scale.timeout_s,
         options.seed,
+        options.regions,
     )
 
 
 async def _study(options: Options, progress: Progress) -> Findings | None:
-    policies = choose_policies(options.policies)
+    policies = choose_policies(options.policies, options.regions)
     setup = await _prepare(options, progress)
     if setup is None:
         return None

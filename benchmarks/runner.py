@@ -28,6 +28,7 @@ class Setup:
     slo: Slo
     timeout_s: float
     seed: int
+    regions: int = 1
 
 
 class Runner:
@@ -124,6 +125,7 @@ def _run(policy: str, speed: float, least_in_slo: float) -> Summary | None:
             profile=setup.profile,
             timeout_s=setup.timeout_s,
             seed=setup.seed,
+            regions=setup.regions,
             on_done=on_done,
         )
     except _CutShort:

@@ -12,7 +12,7 @@ from warmroute.benchmarks.findings import OURS, Findings
 from warmroute.benchmarks.generators import GENERATORS, generate
 from warmroute.benchmarks.knee import KNEE_IN_SLO, KNEE_MULTIPLES, Knee, find_knee
 from warmroute.benchmarks.live import replay
-from warmroute.benchmarks.policies import ENTRIES, POLICIES
+from warmroute.benchmarks.policies import CONFINED, ENTRIES, POLICIES
 from warmroute.benchmarks.results import Summary, floor, summarize
 from warmroute.benchmarks.runner import Runner, Setup, open_runner
 from warmroute.benchmarks.traces import read_trace
@@ -30,10 +30,11 @@ def load_workload(
     return read_trace(source, block_tokens=block_tokens, model=model)
 
 
-def choose_policies(names: Sequence[str]) -> list[str]:
+def choose_policies(names: Sequence[str], regions: int = 1) -> list[str]:
     if unknown := [name for name in names if name not in ENTRIES]:
-        raise BenchError(f"There is no policy {unknown[0]}. Choose from: {', '.join(ENTRIES)}.")
-    return list(dict.fromkeys(names)) or list(POLICIES)
+        choices = ", ".join(name for name in ENTRIES if name not in CONFINED)
+        raise BenchError(f"There is no policy {unknown[0]}. Choose from: {choices}.")
+    return list(dict.fromkeys(names)) or [*(CONFINED if regions > 1 else ()), *POLICIES]
 
 
 async def study_virtual(
@@ -61,8 +62,9 @@ async def study_virtual(
                 knee = await peer_knee(runner, policies)
             speeds = speeds_around(knee, KNEE_MULTIPLES)
         summaries = await runner.sweep(policies, speeds)
+    fleet = f"{setup.workers} workers" + f" in {setup.regions} regions" * (setup.regions > 1)
     setting = (
-        f"{len(setup.workload.requests):,} requests in virtual time on {setup.workers} workers, "
+        f"{len(setup.workload.requests):,} requests in virtual time on {fleet}, "
         f"profile {profile_name}, seed {setup.seed}, timeout {setup.timeout_s:g} s"
     )
     return Findings(

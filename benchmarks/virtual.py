@@ -11,10 +11,10 @@ from itertools import count, islice
 from math import inf
 from random import Random
 
-from xxhash import xxh3_64_intdigest
-
 from warmroute.benchmarks.clock import Clock
+from warmroute.benchmarks.geography import Geography
 from warmroute.benchmarks.policies import ENTRIES, Policy
+from warmroute.benchmarks.policies.regional import across
 from warmroute.benchmarks.results import Outcome
 from warmroute.benchmarks.virtual_worker import VirtualWorker
 from warmroute.benchmarks.workload import Request, Workload
@@ -36,20 +36,17 @@ def simulate(
     profile: Profile,
     timeout_s: float = 300.0,
     seed: int = 0,
+    regions: int = 1,
     on_done: Callable[[Outcome], None] | None = None,
 ) -> list[Outcome]:
     """One outcome for each request. A client waits `timeout_s` for its first token."""
     random = Random(seed)
-    rule = ENTRIES[policy].build(Random(random.random()))
-    return VirtualFleet(workload, rule, workers, profile, timeout_s, random, on_done).run(speed)
-
-
-def _home_key(request: Request) -> int:
-    """Stands in for the first user message, which a workload does not mark."""
-    if request.session is not None:
-        return xxh3_64_intdigest(request.session.encode())
-    # The first block is often a system prompt.
-    return request.blocks[:2][-1]
+    entry, own_random = ENTRIES[policy], Random(random.random())
+    geography = Geography(regions, workload.requests)
+    rule = across(geography, entry, own_random) if regions > 1 else entry.build(own_random)
+    fleet = VirtualFleet(workload, rule, workers, profile, timeout_s, random, on_done)
+    fleet.geography = geography
+    return fleet.run(speed)
 
 
 @dataclass(eq=False, slots=True)
@@ -94,6 +91,7 @@ class VirtualFleet:
         self._on_done = on_done
         self._dispatch_s = dispatch_s
         self.clock = Clock()
+        self.geography = Geography(1, workload.requests)
         self.workers: dict[str, VirtualWorker] = {}
         for number in range(workers):
             self.start_worker(f"worker-{number}")
@@ -147,8 +145,9 @@ class VirtualFleet:
         job = Job(
             request.prompt_tokens,
             {size: list(request.blocks[: request.prompt_tokens // size])},
-            _home_key(request),
+            request.conversation,
             request.adapter,
+            body_bytes=self.geography.body_bytes(request),
             share=Share(request.tenant),
             marks=request.marks,
             # Only an errand's way back to the prompt, which tells a policy nothing.
@@ -236,18 +235,19 @@ class VirtualFleet:
         if sequence.finished:
             self._policy.finish(call.job, now_s, sequence.cached_tokens, sequence.output_tokens)
             gaps = sequence.output_tokens - 1
+            way_back_s = self.geography.round_trip_to_s(call.job, call.worker.name) / 2
             outcome = Outcome(
                 request=self._requests[call.index],
                 arrival_s=call.arrival_s,
-                worker=call.worker.name if call.worker else None,
+                worker=call.worker.name,
                 cached_tokens=min(
                     n for n in (sequence.cached_tokens, call.cached_tokens) if n is not None
                 ),
-                ttft_s=call.first_token_s - call.arrival_s,
+                ttft_s=call.first_token_s + way_back_s - call.arrival_s,
                 tpot_s=(now_s - call.first_token_s) / gaps if gaps else None,
                 failed=False,
             )
-            self._end(call, outcome)
+            self._end(call, outcome, way_back_s)
         self.poll()
 
     def _time_out(self, job: Job) -> None:
@@ -262,7 +262,7 @@ class VirtualFleet:
         self._end(call, None)
         self.poll()
 
-    def _end(self, call: _Call, outcome: Outcome | None) -> None:
+    def _end(self, call: _Call, outcome: Outcome | None, way_back_s: float = 0.0) -> None:
         del self._calls[call.job]
         if call.sequence:
             del self._calls[call.sequence]
@@ -273,8 +273,7 @@ class VirtualFleet:
             call.worker.name if call.worker else None,
         )
         for index in self._followers.pop(call.index, ()):
-            self.clock.call_at(
-                self.clock.now_s + self._requests[index].delay_s, self._arrive, index
-            )
+            pause_s = way_back_s + self._requests[index].delay_s
+            self.clock.call_at(self.clock.now_s + pause_s, self._arrive, index)
         if self._on_done:
             self._on_done(self._outcomes[call.index])

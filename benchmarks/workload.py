@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 from warmroute.router.core.job import Mark
 
@@ -33,6 +34,16 @@ class Request:
     marks: Sequence[Mark] = ()
     tenant: str = ""
     adapter: str | None = None
+    # Where it enters a fleet of several regions.
+    region: int = 0
+
+    @property
+    def conversation(self) -> int:
+        """Stands in for the first user message, which a workload does not mark."""
+        if self.session is not None:
+            return xxh3_64_intdigest(self.session.encode())
+        # The first block is often a system prompt.
+        return self.blocks[:2][-1]
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,6 +53,13 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     help="Simulated workers. A generator's load grows with them.",
 )
 @click.option(
+    "--regions",
+    type=click.IntRange(1, 16),
+    default=1,
+    metavar="N",
+    help="Split the workers over regions 70 to 150 ms apart. TRACE is then `agents` if left out.",
+)
+@click.option(
     "--speed",
     "speeds",
     multiple=True,
@@ -142,6 +149,12 @@ def bench(**options: Any) -> None:
     TRACE is a JSONL trace or request log, plain or gzipped, or one of the generators:
     chat, agents, documents, hot-prompt, no-reuse.
     """
+    if options["regions"] > 1:
+        if options["scenario"] is not None or options["url"] or options["scale_clock"] != 1:
+            raise click.UsageError("--regions cannot go with --scenario, --url or --scale-clock.")
+        if options["regions"] > options["workers"]:
+            raise click.UsageError("Each region needs a worker: raise --workers.")
+        options["trace"] = options["trace"] or "agents"
     if options["scenario"] is not None:
         unfit = any(options[name] for name in ("knee", "policies", "url", "report"))
         if (

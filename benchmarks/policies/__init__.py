@@ -1,7 +1,7 @@
 """The routing policies that the load test can run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 from random import Random
@@ -9,9 +9,9 @@ from typing import Protocol
 
 from warmroute.benchmarks.policies import peers
 from warmroute.protos.heartbeat_pb2 import Heartbeat
+from warmroute.router.core.abroad import RegionScheduler
 from warmroute.router.core.cost import Weights
 from warmroute.router.core.job import Decision, Job, Upkeep
-from warmroute.router.core.scheduler import Scheduler
 
 
 class Policy(Protocol):
@@ -36,10 +36,12 @@ class Policy(Protocol):
 class Entry:
     build: Callable[[Random], Policy]
     peer: bool = True
+    # With several regions, each serves only the requests that enter it.
+    confined: bool = False
 
 
 def _without(weights: Weights) -> Entry:
-    return Entry(lambda _: Scheduler(weights=weights), peer=False)
+    return Entry(lambda _: RegionScheduler(weights=weights), peer=False)
 
 
 # A tuned entry has the settings, among those its program offers, that did best in a search on the
@@ -47,7 +49,7 @@ def _without(weights: Weights) -> Entry:
 _TIGHT_DYNAMO = partial(peers.Dynamo, prefill_scale=4, queue_batches=0.01)
 
 POLICIES = {
-    "warmroute": Entry(lambda _: Scheduler(), peer=False),
+    "warmroute": Entry(lambda _: RegionScheduler(), peer=False),
     "round-robin": Entry(peers.RoundRobin),
     "least-loaded": Entry(peers.LeastLoaded),
     "dynamo": Entry(peers.Dynamo),
@@ -84,6 +86,8 @@ ABLATIONS = {
     "no-recompute-cost": _without(Weights(recompute=0)),
     "no-decode-cost": _without(Weights(stall=0, crowding=0)),
     "no-headroom": _without(Weights(headroom=0)),
-    "no-rebalancing": Entry(lambda _: Scheduler(upkeep=Upkeep(enabled=False)), peer=False),
+    "no-rebalancing": Entry(lambda _: RegionScheduler(upkeep=Upkeep(enabled=False)), peer=False),
 }
-ENTRIES = POLICIES | ABLATIONS
+# With several regions these run as well.
+CONFINED = {f"{name}-confined": replace(entry, confined=True) for name, entry in POLICIES.items()}
+ENTRIES = POLICIES | ABLATIONS | CONFINED

@@ -55,6 +55,8 @@ class Rule(ABC):
     def __init__(self, random: Random) -> None:
         self.random = random
         self.backends: dict[str, Backend] = {}
+        # From where a job entered to a worker, by its name.
+        self.round_trip_s: Callable[[Job, str], float] = lambda job, worker: 0.0
         self._queue: list[tuple[float, int, Job]] = []
         self._order = count()
         self._waiting: set[Job] = set()

@@ -194,9 +194,14 @@ class KubeAi(Seeded):
 
 @dataclass
 class Gorgo(Seeded):
-    """In one region the round trips are equal, which leaves queued and uncached tokens."""
-
     queue_weight: float = 1.0
+    # The tokens that a second of round trip counts as: by default, what an H100 prefills in it.
+    trip_weight: float = 31_000.0
 
     def pick(self, job: Job) -> Backend:
-        return self.lowest(lambda b: self.queue_weight * b.prefill_tokens + b.uncached_tokens(job))
+        def cost(backend: Backend) -> float:
+            trip_tokens = self.trip_weight * self.round_trip_s(job, backend.name)
+            queued_tokens = self.queue_weight * backend.prefill_tokens
+            return trip_tokens + queued_tokens + backend.uncached_tokens(job)
+
+        return self.lowest(cost)

@@ -24,27 +24,27 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n warmroute/protos/heartbeat.proto\x12\twarmroute\"\x0e\n\x0cWatchRequest\"\xf5\x01\n\tHeartbeat\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x11\n\tmade_at_s\x18\x03 \x01(\x01\x12\x10\n\x08snapshot\x18\x04 \x01(\x08\x12%\n\x06worker\x18\x05 \x01(\x0b\x32\x15.warmroute.WorkerInfo\x12\"\n\x07\x63hanges\x18\x06 \x03(\x0b\x32\x11.warmroute.Change\x12\x1d\n\x04load\x18\x07 \x01(\x0b\x32\x0f.warmroute.Load\x12\'\n\tknowledge\x18\x08 \x01(\x0e\x32\x14.warmroute.Knowledge\x12\x0f\n\x07serving\x18\t \x01(\x08\"\xef\x01\n\nWorkerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x0e\n\x06models\x18\x03 \x03(\t\x12\x14\n\x0cmodel_source\x18\x04 \x01(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x05 \x03(\t\x12\x12\n\nblock_size\x18\x06 \x01(\r\x12\x17\n\x0f\x63\x61pacity_blocks\x18\x07 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x08 \x01(\r\x12\x1f\n\x12\x64\x61ta_parallel_rank\x18\t \x01(\rH\x00\x88\x01\x01\x12\x11\n\tcopies_kv\x18\n \x01(\x08\x42\x15\n\x13_data_parallel_rank\"H\n\x06\x43hange\x12\x1d\n\x04tier\x18\x01 \x01(\x0e\x32\x0f.warmroute.Tier\x12\x0e\n\x06stored\x18\x02 \x03(\x06\x12\x0f\n\x07removed\x18\x03 \x03(\x06\"M\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x10\n\x08kv_usage\x18\x03 \x01(\x02\x12\x11\n\tread_at_s\x18\x04 \x01(\x01*\"\n\x04Tier\x12\x07\n\x03GPU\x10\x00\x12\x07\n\x03\x43PU\x10\x01\x12\x08\n\x04\x44ISK\x10\x02*0\n\tKnowledge\x12\t\n\x05\x45XACT\x10\x00\x12\r\n\tUNCERTAIN\x10\x01\x12\t\n\x05\x42LIND\x10\x02\x32\x41\n\x05\x41gent\x12\x38\n\x05Watch\x12\x17.warmroute.WatchRequest\x1a\x14.warmroute.Heartbeat0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n warmroute/protos/heartbeat.proto\x12\twarmroute\"!\n\x0cWatchRequest\x12\x11\n\tspacing_s\x18\x01 \x01(\x02\"\xf5\x01\n\tHeartbeat\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x11\n\tmade_at_s\x18\x03 \x01(\x01\x12\x10\n\x08snapshot\x18\x04 \x01(\x08\x12%\n\x06worker\x18\x05 \x01(\x0b\x32\x15.warmroute.WorkerInfo\x12\"\n\x07\x63hanges\x18\x06 \x03(\x0b\x32\x11.warmroute.Change\x12\x1d\n\x04load\x18\x07 \x01(\x0b\x32\x0f.warmroute.Load\x12\'\n\tknowledge\x18\x08 \x01(\x0e\x32\x14.warmroute.Knowledge\x12\x0f\n\x07serving\x18\t \x01(\x08\"\x80\x02\n\nWorkerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x0e\n\x06models\x18\x03 \x03(\t\x12\x14\n\x0cmodel_source\x18\x04 \x01(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x05 \x03(\t\x12\x12\n\nblock_size\x18\x06 \x01(\r\x12\x17\n\x0f\x63\x61pacity_blocks\x18\x07 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x08 \x01(\r\x12\x1f\n\x12\x64\x61ta_parallel_rank\x18\t \x01(\rH\x00\x88\x01\x01\x12\x11\n\tcopies_kv\x18\n \x01(\x08\x12\x0f\n\x07\x61pi_key\x18\x0b \x01(\tB\x15\n\x13_data_parallel_rank\"H\n\x06\x43hange\x12\x1d\n\x04tier\x18\x01 \x01(\x0e\x32\x0f.warmroute.Tier\x12\x0e\n\x06stored\x18\x02 \x03(\x06\x12\x0f\n\x07removed\x18\x03 \x03(\x06\"M\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x10\n\x08kv_usage\x18\x03 \x01(\x02\x12\x11\n\tread_at_s\x18\x04 \x01(\x01*\"\n\x04Tier\x12\x07\n\x03GPU\x10\x00\x12\x07\n\x03\x43PU\x10\x01\x12\x08\n\x04\x44ISK\x10\x02*0\n\tKnowledge\x12\t\n\x05\x45XACT\x10\x00\x12\r\n\tUNCERTAIN\x10\x01\x12\t\n\x05\x42LIND\x10\x02\x32\x41\n\x05\x41gent\x12\x38\n\x05Watch\x12\x17.warmroute.WatchRequest\x1a\x14.warmroute.Heartbeat0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'warmroute.protos.heartbeat_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TIER']._serialized_start=706
-  _globals['_TIER']._serialized_end=740
-  _globals['_KNOWLEDGE']._serialized_start=742
-  _globals['_KNOWLEDGE']._serialized_end=790
+  _globals['_TIER']._serialized_start=742
+  _globals['_TIER']._serialized_end=776
+  _globals['_KNOWLEDGE']._serialized_start=778
+  _globals['_KNOWLEDGE']._serialized_end=826
   _globals['_WATCHREQUEST']._serialized_start=47
-  _globals['_WATCHREQUEST']._serialized_end=61
-  _globals['_HEARTBEAT']._serialized_start=64
-  _globals['_HEARTBEAT']._serialized_end=309
-  _globals['_WORKERINFO']._serialized_start=312
-  _globals['_WORKERINFO']._serialized_end=551
-  _globals['_CHANGE']._serialized_start=553
-  _globals['_CHANGE']._serialized_end=625
-  _globals['_LOAD']._serialized_start=627
-  _globals['_LOAD']._serialized_end=704
-  _globals['_AGENT']._serialized_start=792
-  _globals['_AGENT']._serialized_end=857
+  _globals['_WATCHREQUEST']._serialized_end=80
+  _globals['_HEARTBEAT']._serialized_start=83
+  _globals['_HEARTBEAT']._serialized_end=328
+  _globals['_WORKERINFO']._serialized_start=331
+  _globals['_WORKERINFO']._serialized_end=587
+  _globals['_CHANGE']._serialized_start=589
+  _globals['_CHANGE']._serialized_end=661
+  _globals['_LOAD']._serialized_start=663
+  _globals['_LOAD']._serialized_end=740
+  _globals['_AGENT']._serialized_start=828
+  _globals['_AGENT']._serialized_end=893
 # @@protoc_insertion_point(module_scope)

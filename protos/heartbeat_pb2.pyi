@@ -26,8 +26,10 @@ UNCERTAIN: Knowledge
 BLIND: Knowledge
 
 class WatchRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("spacing_s",)
+    SPACING_S_FIELD_NUMBER: _ClassVar[int]
+    spacing_s: float
+    def __init__(self, spacing_s: _Optional[float] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("epoch", "sequence", "made_at_s", "snapshot", "worker", "changes", "load", "knowledge", "serving")
@@ -52,7 +54,7 @@ class Heartbeat(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., made_at_s: _Optional[float] = ..., snapshot: _Optional[bool] = ..., worker: _Optional[_Union[WorkerInfo, _Mapping]] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., knowledge: _Optional[_Union[Knowledge, str]] = ..., serving: _Optional[bool] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("name", "url", "models", "model_source", "adapters", "block_size", "capacity_blocks", "context_tokens", "data_parallel_rank", "copies_kv")
+    __slots__ = ("name", "url", "models", "model_source", "adapters", "block_size", "capacity_blocks", "context_tokens", "data_parallel_rank", "copies_kv", "api_key")
     NAME_FIELD_NUMBER: _ClassVar[int]
     URL_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +65,7 @@ class WorkerInfo(_message.Message):
     CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DATA_PARALLEL_RANK_FIELD_NUMBER: _ClassVar[int]
     COPIES_KV_FIELD_NUMBER: _ClassVar[int]
+    API_KEY_FIELD_NUMBER: _ClassVar[int]
     name: str
     url: str
     models: _containers.RepeatedScalarFieldContainer[str]
@@ -73,7 +76,8 @@ class WorkerInfo(_message.Message):
     context_tokens: int
     data_parallel_rank: int
     copies_kv: bool
-    def __init__(self, name: _Optional[str] = ..., url: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., model_source: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., capacity_blocks: _Optional[int] = ..., context_tokens: _Optional[int] = ..., data_parallel_rank: _Optional[int] = ..., copies_kv: _Optional[bool] = ...) -> None: ...
+    api_key: str
+    def __init__(self, name: _Optional[str] = ..., url: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., model_source: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., capacity_blocks: _Optional[int] = ..., context_tokens: _Optional[int] = ..., data_parallel_rank: _Optional[int] = ..., copies_kv: _Optional[bool] = ..., api_key: _Optional[str] = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("tier", "stored", "removed")

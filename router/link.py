@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
 import grpc
 
 from warmroute.protos.heartbeat_pb2 import Heartbeat, WatchRequest
 from warmroute.protos.heartbeat_pb2_grpc import AgentStub
+from warmroute.protos.trust import PRIVATE, Trust
 from warmroute.router.core.residency import StreamGap
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,10 @@ _MAX_RETRY_S = 1.0
 # Silence is counted in the fleet's ticks and not in seconds, so that a router which was itself
 # stalled does not blame its agents.
 _MAX_SILENT_TICKS = 10
+# For the whole fleet. A message costs far more than the blocks in it.
+_HEARTBEATS_PER_S = 1000
+# A smaller fleet gains nothing from closer heartbeats, since an engine's prefill steps are longer.
+_FEW_LINKS = 25
 
 
 class NameTaken(Exception):
@@ -38,12 +43,17 @@ class Link:
         address: str,
         on_heartbeat: Callable[["Link", Heartbeat], None],
         on_loss: Callable[["Link"], None],
+        trust: Trust = PRIVATE,
+        links: Sized = (),
     ) -> None:
+        """`links` are all that this router has, now and later."""
         self.address = address
         # Its agent is being stopped, and waits for the end of this stream.
         self.leaving = False
         self._on_heartbeat = on_heartbeat
         self._on_loss = on_loss
+        self._trust = trust
+        self._links = links
         self._cutoff: asyncio.Timeout | None = None
         self._silent_ticks = 0
         self._retry_s = _FIRST_RETRY_S
@@ -71,15 +81,28 @@ class Link:
     async def _watch(self) -> None:
         self._silent_ticks = 0
         async with (
-            grpc.aio.insecure_channel(self.address, _CHANNEL_OPTIONS) as channel,
+            self._trust.channel(self.address, _CHANNEL_OPTIONS) as channel,
             asyncio.timeout(None) as self._cutoff,
         ):
             try:
-                async for heartbeat in AgentStub(channel).Watch(WatchRequest()):
-                    self._silent_ticks = 0
-                    self._on_heartbeat(self, heartbeat)
-                    if not heartbeat.snapshot:
-                        self._retry_s = _FIRST_RETRY_S
+                while await self._follow(AgentStub(channel)):
+                    pass
             finally:
                 self._cutoff = None
                 self._on_loss(self)
+
+    async def _follow(self, agent: AgentStub) -> bool:
+        """Returns whether to call again at once, because the fleet needs another spacing."""
+        links = max(len(self._links), _FEW_LINKS)
+        call = agent.Watch(WatchRequest(spacing_s=links / _HEARTBEATS_PER_S))
+        async for heartbeat in call:
+            self._silent_ticks = 0
+            self._on_heartbeat(self, heartbeat)
+            if not heartbeat.snapshot:
+                self._retry_s = _FIRST_RETRY_S
+            resized = not 1 / 2 < max(len(self._links), _FEW_LINKS) / links < 3 / 2
+            # An agent that is leaving would take the end of the call for the end of its drain.
+            if resized and not self.leaving:
+                call.cancel()
+                return True
+        return False

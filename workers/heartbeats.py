@@ -73,7 +73,7 @@ class Heartbeats:
             backlog.changes.clear()
             backlog.due.set()
 
-    def announce(self, changes: Changes | None = None) -> None:
+    def announce(self, changes: Changes | None = None, prefilled: bool = True) -> None:
         for backlog in self._backlogs:
             if changes and not backlog.needs_snapshot:
                 for tier, change in changes.items():

@@ -44,6 +44,8 @@ class Mirror:
         self._groups: set[int] = set()
         # Counts the times that the mirror has started over.
         self.generation = 0
+        # Whether the last batch stored part of a prompt. A reply stores a block at a time.
+        self.prefilled = False
         self.start_over(exact=True)
 
     def start_over(self, *, exact: bool) -> None:
@@ -63,6 +65,7 @@ class Mirror:
 
     def apply(self, events: Iterable[Event]) -> Changes:
         """Takes one batch. If `generation` moves, the changes are from an empty mirror."""
+        self.prefilled = False
         for event in events:
             if isinstance(event, AllBlocksCleared):
                 self.start_over(exact=True)
@@ -71,6 +74,7 @@ class Mirror:
             elif isinstance(event, BlockRemoved):
                 self._remove(event, tier)
             elif tier == GPU:
+                self.prefilled |= len(event.block_hashes) > 1
                 self._store(event)
             else:
                 self._offload(event, tier)

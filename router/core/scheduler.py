@@ -10,6 +10,7 @@ from math import inf
 
 from warmroute.protos.heartbeat_pb2 import Heartbeat
 from warmroute.router.core.cost import Costs, Weights
+from warmroute.router.core.health import Health
 from warmroute.router.core.job import Decision, Job, Placement, QueueLimits, Recall, Refusal, Upkeep
 from warmroute.router.core.planner import Round
 from warmroute.router.core.queue import Queue
@@ -41,6 +42,7 @@ class Scheduler:
         self.workers: dict[str, WorkerView] = {}
         self.wake_at_s: float | None = None
         self.rates = Rates()
+        self.health = Health(self.workers, self.rates)
         self._limits = limits
         self._weights = weights
         self._reuse = Reuse()
@@ -114,6 +116,21 @@ class Scheduler:
         """A call to this worker has failed, though its heartbeats may not show it yet."""
         self.workers[name].suspect_until_s = now_s + _SUSPECT_S
 
+    def set_ejected(self, names: Container[str], now_s: float) -> None:
+        for name, view in self.workers.items():
+            view.ejected = name in names
+        self._regroup(now_s)
+
+    def adopt(self, job: Job, worker: str, prefilled: bool, now_s: float) -> None:
+        """Count a job that another scheduler has placed. It ends as any other does."""
+        if view := self.workers.get(worker):
+            ticket = self._tickets[job] = Ticket(job, now_s, adopted=True)
+            view.start(ticket, now_s)
+            if prefilled:
+                ticket.prefilled_s = now_s
+                view.end_prefill(ticket, now_s)
+            self._changed = True
+
     def submit(self, job: Job, now_s: float) -> None:
         ticket = self._tickets[job] = Ticket(job, now_s)
         self._unplaced[ticket] = None
@@ -139,6 +156,7 @@ class Scheduler:
         ticket = self._tickets.get(job)
         if ticket and ticket.view:
             ticket.prefilled_s = now_s
+            self.health.answered(ticket, ticket.view, now_s)
             ticket.view.end_prefill(ticket, now_s)
             self._changed = True
 
@@ -160,7 +178,9 @@ class Scheduler:
             self._queue.remove(ticket)
             return
         if output_tokens is not None and not ticket.errand:
-            view.learn(ticket, cached_tokens, output_tokens, now_s)
+            self.health.finished(ticket, view, now_s)
+            if not ticket.adopted:
+                view.learn(ticket, cached_tokens, output_tokens, now_s)
         kept = Span(ticket.digests, 0, ticket.stored_blocks, now_s, job=job)
         if output_tokens is not None or ticket.prefilled_s is not None:
             kept.end = len(ticket.digests)
@@ -177,9 +197,8 @@ class Scheduler:
 
     def _regroup(self, now_s: float) -> None:
         """The set of workers has changed, or what they serve."""
-        self._views = [
-            view for view in self.workers.values() if view.usable and not view.handed_over
-        ]
+        present = [view for view in self.workers.values() if view.usable and not view.handed_over]
+        self._views = [view for view in present if not view.ejected] or present
         self._ring = Ring([view for view in self._views if not view.draining])
         self._rebalancer.regroup(self._views, self._ring)
         self._moving = [
@@ -304,7 +323,12 @@ class Scheduler:
         most = ticket.most_cached_tokens
         predicted = ticket.cached_tokens if most is None else min(ticket.cached_tokens, most)
         leases = self._rebalancer.placed(ticket, view, now_s)
-        self._decisions.append(Placement(job, view.info.name, predicted, leases, most))
+        # A blind worker's hit is not predicted, and is most often most of the prompt.
+        hit = predicted or job.prompt_tokens or 1
+        saved_token_s = view.token_s * self.rates.work(0, hit) / hit
+        self._decisions.append(
+            Placement(job, view.info.name, predicted, leases, most, saved_token_s)
+        )
         if ticket.stored_blocks < len(ticket.digests):
             for sibling in self._queue.missing(ticket.digests[ticket.stored_blocks])[:_LOOK_AHEAD]:
                 self._requeue(sibling, now_s)

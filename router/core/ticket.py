@@ -17,6 +17,8 @@ class Ticket:
     # Whether the scheduler made the job itself, and if so, whether another worker sends its blocks.
     errand: bool = False
     copied: bool = False
+    # Another scheduler placed it, so its times are not known.
+    adopted: bool = False
     # Set once it has been recalled.
     most_cached_tokens: int | None = None
 

@@ -41,6 +41,8 @@ class WorkerView:
         self.handed_over = False
         # It has just joined, and is being given the hot prefixes.
         self.warming = False
+        # It is hung, failing or slow, and takes no jobs until it passes a probe.
+        self.ejected = False
         # A call to it has just failed, so others go first until then.
         self.suspect_until_s = -inf
         self.block_size = self.capacity_blocks = 1

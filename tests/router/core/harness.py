@@ -1,6 +1,7 @@
 """A scheduler with workers whose heartbeats the test writes."""
 
 from collections import Counter
+from dataclasses import replace
 
 from warmroute.protos import digest
 from warmroute.protos.heartbeat_pb2 import EXACT, GPU, Heartbeat, Load, WorkerInfo
@@ -57,7 +58,8 @@ class Bench:
         self.now_s += after_s
         decisions = self.scheduler.poll(self.now_s)
         self.where |= {d.job: d.worker for d in decisions if isinstance(d, Placement)}
-        return decisions
+        # So that a test can state a whole placement without working out a pace.
+        return [replace(d, saved_token_s=0.0) if isinstance(d, Placement) else d for d in decisions]
 
     def submit(self, *jobs):
         decisions = []

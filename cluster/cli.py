@@ -27,6 +27,7 @@ def main() -> None:
 )
 @click.option("--model", metavar="M", help=f"A hub name or a folder. Default: {DEFAULT_MODEL}.")
 @click.option("--workers", type=int, metavar="N", help="Default: as many as the GPUs hold, or 2.")
+@click.option("--routers", type=int, metavar="N", help="Router processes on one port. Default: 1.")
 @click.option("--port", type=int, metavar="P", help=f"Default: {DEFAULT_PORT}.")
 @click.option("--chat-template", metavar="FILE", help="A Jinja file to replace the model's own.")
 @click.option(

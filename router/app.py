@@ -20,6 +20,7 @@ from warmroute.router.routes import Route, Routes, Visit
 from warmroute.router.status import fleet_status
 from warmroute.router.store import Store, StoreSettings
 from warmroute.router.tenants import Tenants, TenantsSettings
+from warmroute.router.trace import read_trace
 from warmroute.router.upkeep_metrics import UpkeepMetrics
 
 logger = logging.getLogger(__name__)
@@ -104,11 +105,13 @@ class Router:
                 return
         if not found:
             error = ApiError(404, f"There is no route {method} {path}.", code="unknown_url")
-            await respond(send, 404, _error_body_for(path, headers)(error))
+            body = _error_body_for(path, headers)(error)
+            await respond(send, 404, body, read_trace(headers, path).headers)
             return
         allowed = ", ".join(sorted({route.method for route, _ in found}))
         error = ApiError(405, f"{path} takes {allowed}, not {method}.")
-        await respond(send, 405, found[0][0].error_body(error), [(b"allow", allowed.encode())])
+        reply_headers = [(b"allow", allowed.encode()), *read_trace(headers, path).headers]
+        await respond(send, 405, found[0][0].error_body(error), reply_headers)
 
     async def _serve(self, route: Route, visit: Visit) -> None:
         try:

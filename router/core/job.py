@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from warmroute.router.core.outline import Finding, Outline
+
 
 @dataclass(frozen=True, slots=True)
 class Share:
@@ -49,9 +51,11 @@ class Job:
     # What the caller needs to send this prompt again. The core only hands it back in errands, and
     # drops it once the prefix is neither cached nor leased. Without it there is no upkeep.
     content: object = None
+    # What a miss is explained from. The scheduler does not read it.
+    outline: Outline | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Placement:
     """Send `job` to `worker` now."""
 
@@ -65,15 +69,18 @@ class Placement:
     most_cached_tokens: int | None = None
     # What each cached token spares the worker, at its learned pace.
     saved_token_s: float = 0.0
+    # Why it will miss, added before it is acted on.
+    finding: Finding | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Forward:
     """Send `job` to another region now. Report its first token and its end as for a placement."""
 
     job: Job
     region: str
     predicted_cached_tokens: int
+    finding: Finding | None = None
 
 
 @dataclass(frozen=True, slots=True)

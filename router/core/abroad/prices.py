@@ -1,5 +1,6 @@
 """What one more job would cost in a region, by its work. Regions compare themselves on this."""
 
+import os
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from heapq import nsmallest
@@ -14,7 +15,8 @@ from warmroute.router.core.view import WorkerView
 WORKS = [256 * 4**step for step in range(6)]
 # The least busy workers set the price, and weighing all of a large fleet would take too long.
 _SAMPLED = 6
-import os
+# While a worker's jobs stay the same, its costs change only as its cache grows older.
+_KEPT_S = 2.0
 K = lambda n, d: float(os.environ.get("K_" + n, d))
 _AGE, _QUEUE, _ROOM = K("AGE", 1), K("QUEUE", 1), K("ROOM", 1)
 
@@ -30,30 +32,40 @@ def shared_work(work: float, others: Iterable[float]) -> float:
     return sum(min(work, other) for other in others)
 
 
-def quote_prices(
-    views: Sequence[WorkerView], waiting: Sequence[Ticket], costs: Costs, rates: Rates, now_s: float
-) -> list[float]:
-    """For each of WORKS: a cold prompt's cost on its best worker, and its effect on the queue."""
-    if not views:
-        return [inf] * len(WORKS)
-    sampled = nsmallest(_SAMPLED, views, key=lambda v: (bool(v.prefilling), v.pinned_blocks))
-    prices_s = []
-    for work in WORKS:
-        ticket = Ticket(Job(_tokens_for(work, rates), {}, 0), now_s, work=work)
-        ticket.held = dict.fromkeys(sampled, 0)
-        best_s = min(
-            (abs(view.free_at_s - now_s) if view.prefilling else 0.0)
-            + costs.running_s(ticket, view, work, now_s)
-            + _ROOM * costs.room_s(ticket, view, 0, work, 0, now_s)[0]
-            for view in sampled
-        )
-        queued_s = shared_work(work, (other.work for other in waiting)) * rates.pace.token_s
-        # Jobs also wait for memory, which only their waiting shows.
-        ages_s = [now_s - other.arrived_s for other in waiting if other.work <= 2 * work]
-        prices_s.append(best_s + (_QUEUE * queued_s + _AGE * sum(ages_s)) / len(views))
-    return prices_s
+class Prices:
+    def __init__(self, costs: Costs, rates: Rates) -> None:
+        self._costs, self._rates = costs, rates
+        # By worker: the blocks in flight, the time of the quote, and the cost of each of WORKS.
+        self._quotes: dict[WorkerView, tuple[int, float, list[float]]] = {}
 
+    def quote(
+        self, views: Sequence[WorkerView], waiting: Sequence[Ticket], now_s: float
+    ) -> list[float]:
+        """For each of WORKS: a cold prompt's cost on its best worker, and to the queue."""
+        if not views:
+            return [inf] * len(WORKS)
+        sampled = nsmallest(_SAMPLED, views, key=lambda v: (bool(v.prefilling), v.pinned_blocks))
+        offers = [self._offer_s(view, now_s) for view in sampled]
+        prices_s = [min(each) for each in zip(*offers, strict=True)]
+        for index, work in enumerate(WORKS if waiting else ()):
+            queued_s = shared_work(work, (t.work for t in waiting)) * self._rates.pace.token_s
+            # Jobs also wait for memory, which only their waiting shows.
+            waited_s = sum(now_s - t.arrived_s for t in waiting if t.work <= 2 * work)
+            prices_s[index] += (_QUEUE * queued_s + _AGE * waited_s) / len(views)
+        return prices_s
 
-def _tokens_for(work: float, rates: Rates) -> int:
-    """The inverse of `rates.work` for a cold prompt."""
-    return int(2 * work / (1 + (1 + 2 * rates.attention * work) ** 0.5))
+    def _offer_s(self, view: WorkerView, now_s: float) -> list[float]:
+        blocks, quoted_s, costs_s = self._quotes.get(view, (0, -inf, []))
+        if blocks != view.context_blocks or now_s > quoted_s + _KEPT_S:
+            costs_s = [self._cold_s(view, work, now_s) for work in WORKS]
+            self._quotes[view] = view.context_blocks, now_s, costs_s
+        if not view.prefilling:
+            return costs_s
+        return [cost_s + abs(view.free_at_s - now_s) for cost_s in costs_s]
+
+    def _cold_s(self, view: WorkerView, work: float, now_s: float) -> float:
+        # The inverse of `rates.work`.
+        tokens = int(2 * work / (1 + (1 + 2 * self._rates.attention * work) ** 0.5))
+        ticket = Ticket(Job(tokens, {}, 0), now_s, held={view: 0}, work=work)
+        room_s = self._costs.room_s(ticket, view, 0, work, 0, now_s)[0]
+        return self._costs.running_s(ticket, view, work, now_s) + _ROOM * room_s

@@ -4,29 +4,30 @@ A job is weighed when it arrives, and again for as long as it waits. Each region
 for the work that the job needs there, and the trip.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from math import inf
 
-from cachetools import LRUCache
-
-from warmroute.protos.heartbeat_pb2 import Heartbeat
+from warmroute.protos.heartbeat_pb2 import BLIND, Heartbeat
 from warmroute.protos.summary_pb2 import Summary
+from warmroute.router.core.abroad.homing import Homing
 from warmroute.router.core.abroad.landmarks import SUMMARY_S, Landmarks, Summaries
-from warmroute.router.core.abroad.prices import K, price_s, quote_prices
+from warmroute.router.core.abroad.prices import K, Prices, price_s
 from warmroute.router.core.abroad.region import Region
 from warmroute.router.core.cost import Weights
 from warmroute.router.core.job import Decision, Forward, Job, QueueLimits, Refusal, Upkeep
 from warmroute.router.core.scheduler import Scheduler
 from warmroute.router.core.ticket import Ticket
+from warmroute.router.core.view import WorkerView
 
 # A conversation that is sent away pays for the trip on its later turns too.
 _TRIPS = K("TRIPS", 2)
 # How many waiting jobs are weighed again at a time, and how many count towards a price.
 _REVIEWED = 64
 _PRICED = 512
-# A price is quoted afresh for an arriving job once it is this old.
-_FRESH_S = SUMMARY_S / 10
+# The homes that are weighed for a prefix which is to move here.
+_DESTINATIONS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +50,9 @@ class RegionScheduler(Scheduler):
         self._forwarded: dict[Job, Region] = {}
         # None until another region asks.
         self._landmarks: Landmarks | None = None
-        self._prices_s: list[float] = []
-        self._priced_s = self._reviewed_s = -inf
-        self._regrets: LRUCache[int, tuple[int, float]] = LRUCache(4096)
+        self._prices = Prices(self._costs, self.rates)
+        self._reviewed_s = -inf
+        self._homing = Homing(self._errands, self._costs, self.rates) if upkeep.enabled else None
 
     def summaries(self) -> Summaries:
         if self._landmarks is None:
@@ -64,7 +65,7 @@ class RegionScheduler(Scheduler):
         self._region(name).observe(summary, now_s)
         if self._queue and now_s >= self._reviewed_s + SUMMARY_S / 2:
             self._reviewed_s = now_s
-            self._review(self._queue.first(_REVIEWED), now_s)
+            self._review(self._queue.first(_REVIEWED), self._quote(now_s), now_s)
 
     def lose_region(self, name: str, now_s: float) -> None:
         self._region(name).lose()
@@ -73,6 +74,10 @@ class RegionScheduler(Scheduler):
         region = self._region(name)
         region.round_trip_s, region.upload_bytes_per_s = round_trip_s, upload_bytes_per_s
 
+    def cached_abroad(self, job: Job) -> int:
+        """The most of a job's tokens that any other region holds, open to it or not."""
+        return max((region.cached_tokens(job) for region in self.regions.values()), default=0)
+
     def observe(self, name: str, heartbeat: Heartbeat, now_s: float) -> None:
         super().observe(name, heartbeat, now_s)
         if self._landmarks:
@@ -80,8 +85,8 @@ class RegionScheduler(Scheduler):
 
     def submit(self, job: Job, now_s: float) -> None:
         super().submit(job, now_s)
-        if job.regions and (ticket := self._tickets.get(job)):
-            self._review([ticket], now_s)
+        if job.regions and self.regions and (ticket := self._tickets.get(job)):
+            self._review([ticket], self._quote(now_s, ticket), now_s)
 
     def poll(self, now_s: float) -> list[Decision]:
         decisions = super().poll(now_s)
@@ -107,7 +112,6 @@ class RegionScheduler(Scheduler):
 
     def _regroup(self, now_s: float) -> None:
         super()._regroup(now_s)
-        self._priced_s = -inf
         if self._landmarks:
             self._landmarks.regroup(self._views)
 
@@ -117,11 +121,8 @@ class RegionScheduler(Scheduler):
         return self.regions[name]
 
     def _quote(self, now_s: float, without: Ticket | None = None) -> list[float]:
-        if now_s >= self._priced_s + _FRESH_S:
-            waiting = [t for t in self._queue.first(_PRICED) if t is not without]
-            self._prices_s = quote_prices(self._views, waiting, self._costs, self.rates, now_s)
-            self._priced_s = now_s
-        return self._prices_s
+        waiting = [t for t in self._queue.first(_PRICED) if t is not without] if self._queue else []
+        return self._prices.quote(self._views, waiting, now_s)
 
     def _load(self, now_s: float) -> Summary:
         views = self._views
@@ -148,17 +149,24 @@ class RegionScheduler(Scheduler):
                 offers.append(_Offer(cost_s, region, cached_tokens, work))
         return min(offers, key=lambda offer: offer.cost_s, default=None)
 
-    def _review(self, tickets: Iterable[Ticket], now_s: float) -> None:
+    def _review(self, tickets: Iterable[Ticket], prices_s: Sequence[float], now_s: float) -> None:
+        """Forwards the first job that is better off elsewhere, which then changes the prices."""
         for ticket in tickets:
-            job = ticket.job
             # What a recalled job has computed is here.
-            if ticket.most_cached_tokens is not None or not job.regions:
-                continue
-            offer = self._best_offer(job, now_s)
-            if offer and offer.cost_s < price_s(self._quote(now_s, ticket), ticket.work):
-                super().finish(job, now_s)
-                self._decisions.append(self._forward(job, offer, now_s))
-                self._priced_s = -inf
+            offer = ticket.most_cached_tokens is None and self._best_offer(ticket.job, now_s)
+            if offer and offer.cost_s < price_s(prices_s, ticket.work):
+                super().finish(ticket.job, now_s)
+                self._decisions.append(self._forward(ticket.job, offer, now_s))
+                if self._homing and 2 * offer.work < ticket.work:
+                    trip_s = offer.region.trip_s(ticket.job)
+                    lost_s = offer.region.price_s(offer.work) - price_s(prices_s, offer.work)
+                    views = self._destinations(ticket)
+                    self._homing.note(ticket, views, 0, min(lost_s, 0) + trip_s, now_s)
+                return
+
+    def _destinations(self, ticket: Ticket) -> list[WorkerView]:
+        views = (v for v in self._ring.walk(ticket.job) if v.knowledge != BLIND)
+        return [view for view in islice(views, _DESTINATIONS) if not self._errands.wishes.get(view)]
 
     def _instead(self, refusal: Refusal, now_s: float) -> Forward | Refusal:
         """A job that cannot be served here goes to a region that has no queue to speak of."""

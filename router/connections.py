@@ -20,13 +20,15 @@ _MAX_UNREAD_BYTES = 1 << 17
 
 
 @lru_cache(maxsize=4096)
-def post_head(engine_url: str, path: str, rank: int | None) -> bytes:
-    """A request's head, up to the value of its Content-Length."""
+def post_head(engine_url: str, path: str, rank: int | None, api_key: str = "") -> bytes:
+    """The lines of a request's head that every call to a worker has."""
     url = URL(engine_url + path)
     lines = [f"POST {url.raw_path} HTTP/1.1", f"Host: {url.host_port_subcomponent}"]
     if rank is not None:
         lines.append(f"X-data-parallel-rank: {rank}")
-    return "\r\n".join([*lines, "Content-Type: application/json", "Content-Length: "]).encode()
+    if api_key:
+        lines.append(f"Authorization: Bearer {api_key}")
+    return "\r\n".join([*lines, "Content-Type: application/json", ""]).encode()
 
 
 class Connection(asyncio.Protocol):
@@ -53,7 +55,7 @@ class Connection(asyncio.Protocol):
         """Returns the reply's status, once its body has begun."""
         self._ended = self._keeps_alive = False
         if not self._transport.is_closing():
-            self._transport.writelines((b"%s%d\r\n\r\n" % (head, len(body)), body))
+            self._transport.writelines((b"%bContent-Length: %d\r\n\r\n" % (head, len(body)), body))
         await self._news()
         return self._status
 

@@ -1,7 +1,7 @@
 """A job's life: wait for a worker, relay its answer, and go again if it is recalled or fails."""
 
 from asyncio import CancelledError
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +11,8 @@ from warmroute.protos.heartbeat_pb2 import UNCERTAIN
 from warmroute.router import marks
 from warmroute.router.asgi import header_value
 from warmroute.router.connections import Connection
-from warmroute.router.core.job import Job, Placement, Refusal
+from warmroute.router.core.job import Forward, Job, Placement, Refusal
+from warmroute.router.diagnosis.verdict import set_reason
 from warmroute.router.dialects import PATHS, Reply, Request, Usage
 from warmroute.router.dialects.engine_reply import EventStream, read_usage
 from warmroute.router.dialects.engine_request import engine_body
@@ -20,12 +21,19 @@ from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Model
 from warmroute.router.metrics import Metrics
 from warmroute.router.outlet import Outlet
+from warmroute.router.pool import Call
 from warmroute.router.relay import Relay, WorkerFailed
+from warmroute.router.resume.resumption import resume
+from warmroute.router.resume.sequel import NoSequel
+from warmroute.router.resume.splice import Diverged, Splice
+from warmroute.router.resume.transcript import Transcript
 from warmroute.router.store import Tally
 from warmroute.router.tenants import Tenant
 
 # A request that itself brings engines down must not be offered to the whole fleet.
 MAX_ATTEMPTS = 3
+# An engine's front keeps a stream alive with comments even while its core is stuck.
+_COMMENT = ord(":")
 
 
 @dataclass(slots=True)
@@ -42,14 +50,20 @@ class Exchange:
     outlet: Outlet
     arrived_s: float
 
-    # The latest, and what became of each marker in it.
+    # The one that began the reply, its region, and what became of each marker in it.
     placement: Placement = field(init=False)
+    served_in: str = field(init=False)
     fates: Sequence[str] = ()
     # As the client is told it. None until the engine has finished.
     usage: Usage | None = None
-    _engine_usage: Usage | None = None
-    # Whether the client has been sent any output, after which there can be no second try.
-    _started: bool = False
+    # The engines' counts for the whole reply, and those of its last call alone.
+    _reply_usage: Usage | None = None
+    _call_usage: Usage | None = None
+    # From the first token on: what the client has been sent, and what was known of the prompt.
+    _said: Transcript | None = None
+    _opening_usage: Usage = field(init=False)
+    # Set while another engine continues the stream.
+    _splice: Splice | None = None
     # Against the tenant's limit, from the first placement on.
     _reserved_tokens: int | None = None
     # Reads of the engine's stream, each of which held at least one token.
@@ -58,18 +72,27 @@ class Exchange:
     async def run(self, job: Job) -> bytes:
         """Returns, once the engine is done, the bytes that end the reply. Raises ApiError."""
         (pool, adapter), reply = self.model, self.reply
+        self.outlet.exchange = self
         spent = None
         try:
-            rest = await self._retrying(job)
-            spent = self.usage = usage = self._count(job)
+            try:
+                rest = await self._attempt(job, self.request)
+            except WorkerFailed as failure:
+                rest = await self._recover(job, failure)
+            counted = self._reply_usage or Usage(job.prompt_tokens, None, self._reads)
+            spent = self.usage = usage = marks.as_reported(counted, self.placement)
         except CancelledError:
             # Otherwise a client could dodge its limit by leaving just before the end.
             spent = Usage(self._reserved_tokens or 0, 0, self._reads)
             raise
         finally:
+            self.outlet.exchange = None
             if self._reserved_tokens is not None:
-                tally = _tally(spent) if spent else None
+                tally = self._tally(spent) if spent else None
                 self.tenant.settle(adapter or pool.name, self._reserved_tokens, tally)
+        if self.served_in == self.region:
+            for fate in self.fates:
+                self.metrics.markers(pool.name, fate).inc()
         if not self.request.streams:
             return await reply.whole(rest, usage)
         if reply.failure:
@@ -77,40 +100,60 @@ class Exchange:
             raise reply.failure
         return rest + await reply.end(usage)
 
-    def _count(self, job: Job) -> Usage:
-        model, placement = self.model.pool.name, self.placement
-        counted = self._engine_usage or Usage(job.prompt_tokens, None, self._reads)
-        usage = marks.as_reported(counted, placement)
-        if self._engine_usage:
-            predicted_tokens = placement.predicted_cached_tokens
-            self.metrics.count_usage(model, placement.worker, predicted_tokens, usage)
-        for fate in self.fates:
-            self.metrics.markers(model, fate).inc()
-        return usage
-
-    async def _retrying(self, job: Job) -> bytes:
+    async def _recover(self, job: Job, failure: Exception) -> bytes:
+        """Tries other workers and regions until one has finished the reply."""
+        attempts, heals = 0, True
         while True:
+            if isinstance(failure, WorkerFailed):
+                job, error = replace(job, avoid=job.avoid | {failure.worker}), failure.error
+                attempts += failure.reached
+            else:
+                heals = False
+            if attempts == MAX_ATTEMPTS:
+                raise error from None
             try:
-                return await self._attempt(job)
-            except WorkerFailed as failure:
-                job = replace(job, avoid=job.avoid | {failure.worker})
-                usable = {view.info.name for view in self.model.pool.usable()}
-                if self._started or len(job.avoid) == MAX_ATTEMPTS or usable <= job.avoid:
-                    raise failure.error from None
+                if self._said is None:
+                    return await self._attempt(job, self.request, error)
+                return await self._continue(job, self._said, heals, error)
+            except (WorkerFailed, Diverged) as again:
+                failure = again
 
-    async def _attempt(self, job: Job) -> bytes:
+    async def _continue(self, job: Job, said: Transcript, heals: bool, error: ApiError) -> bytes:
+        try:
+            sequel, job = await resume(said, self.request, job, self.model, self.salt, heals)
+        except NoSequel as obstacle:
+            message = f"{error.message} The reply cannot be continued, since it has {obstacle}."
+            raise ApiError(error.status, message, code=error.code) from None
+        splice = self._splice = Splice(
+            said, sequel, self.request.kind == "chat", self._opening_usage
+        )
+        if sequel.request:
+            return await self._attempt(job, sequel.request, error)
+        stream = self._event_stream()
+        events = stream.feed(splice.ending(None if said.finished else "length"))
+        self._reply_usage = stream.usage
+        return self.reply.feed(events)
+
+    async def _attempt(self, job: Job, request: Request, cause: ApiError | None = None) -> bytes:
+        """`cause` is why an earlier attempt failed."""
         pool, metrics = self.model.pool, self.metrics
         queued_s = monotonic()
         standing = pool.dispatcher.submit(job)
+        decision = None
         try:
             while True:
                 decision = standing.decision or await standing.decided()
                 if isinstance(decision, Refusal):
+                    if cause and decision.status == 503:
+                        raise cause
                     wait_s = decision.retry_after_s
                     raise ApiError(decision.status, decision.reason, retry_after_s=wait_s)
                 metrics.queue_wait(pool.name).observe(monotonic() - queued_s)
+                if self._reserved_tokens is None:
+                    new_tokens = job.prompt_tokens - decision.predicted_cached_tokens
+                    self._reserved_tokens = self.tenant.reserve(new_tokens)
                 try:
-                    return await self._call(standing, decision)
+                    return await self._call(standing, decision, request)
                 except WorkerFailed as failure:
                     if standing.decision is decision:
                         metrics.count_failure(pool.name, failure.worker)
@@ -121,76 +164,108 @@ class Exchange:
                 queued_s = monotonic()
         finally:
             # A whole reply that outran its recall says nothing of where the job now stands.
-            stands = self._engine_usage and standing.decision is self.placement
-            pool.dispatcher.finish(job, self._engine_usage if stands else None)
+            stands = standing.decision is decision
+            pool.dispatcher.finish(job, self._call_usage if stands else None)
 
-    async def _call(self, standing: Standing, placement: Placement) -> bytes:
-        request, (pool, adapter) = self.request, self.model
-        if self._reserved_tokens is None:
-            new_tokens = placement.job.prompt_tokens - placement.predicted_cached_tokens
-            self._reserved_tokens = self.tenant.reserve(new_tokens)
+    async def _call(self, standing: Standing, placement: Placement, request: Request) -> bytes:
+        pool, adapter = self.model
         view = pool.workers[placement.worker]
-        self._announce(placement, view.info.block_size)
+        if self._said is None:
+            self._announce(placement, view.info.block_size)
         relearn = request.kind is not None and view.knowledge == UNCERTAIN
         body = engine_body(request, adapter or pool.name, self.salt, relearn)
         path = request.path or PATHS[request.kind or "chat"]
-        relay = Relay(pool, view.info)
+        relay = Relay(pool, view.info, request.trace.engine_lines())
         standing.on_recall = relay.abort
         if request.streams:
-            return await relay.post(path, body, partial(self._stream, standing, relay))
-        whole = await relay.post(path, body)
-        self._engine_usage = read_usage(whole)
-        return whole
+            stream = partial(self._stream, standing, placement, relay.call)
+            rest = await relay.post(path, body, stream)
+        else:
+            rest = await relay.post(path, body)
+            self._reply_usage = self._call_usage = read_usage(rest)
+            self._correct_reason(self._call_usage)
+        if self._call_usage:
+            usage = marks.as_reported(self._call_usage, placement)
+            predicted_tokens = placement.predicted_cached_tokens
+            self.metrics.count_usage(pool.name, placement.worker, predicted_tokens, usage)
+        return rest
 
     def _announce(self, placement: Placement, block_size: int) -> None:
-        self.placement = placement
+        self.placement, self.served_in = placement, self.region
         self.outlet.headers = headers = [
             (b"x-warmroute-worker", header_value(placement.worker)),
             (b"x-warmroute-region", header_value(self.region)),
             (b"x-warmroute-predicted-cached-tokens", b"%d" % placement.predicted_cached_tokens),
         ]
+        self.reply.finding = placement.finding
+        set_reason(headers, placement.finding, placement.predicted_cached_tokens)
         if markers := self.request.markers:
             self.fates = marks.fates(markers, self.marked_tokens, placement, block_size)
             headers.append((b"x-warmroute-markers", ", ".join(self.fates).encode()))
 
-    async def _stream(self, standing: Standing, relay: Relay, connection: Connection) -> bytes:
+    def _correct_reason(self, counted: Usage | None) -> None:
+        placement = self.placement
+        if counted and counted.cached_tokens != placement.predicted_cached_tokens:
+            cached_tokens = marks.as_reported(counted, placement).cached_tokens
+            set_reason(self.outlet.headers, placement.finding, cached_tokens)
+
+    def _event_stream(self) -> EventStream:
         reported = partial(marks.as_reported, placement=self.placement)
-        stream, call = EventStream(self.reply.keeps_usage, reported), relay.call
-        read, feed, word, send = connection.read, stream.feed, self.reply.feed, self.outlet.send
+        return EventStream(self.reply.keeps_usage, reported)
+
+    async def _stream(
+        self, standing: Standing, decision: Placement | Forward, call: Call, source: Connection
+    ) -> bytes:
+        stream, splice = self._event_stream(), self._splice
+        read: Callable[[], Awaitable[bytes]] = source.read
+        if splice:
+            read = partial(splice.read, read)
+        said = self._said or Transcript()
+        said.failure = None
+        feed, keep, word, send = stream.feed, said.keep, self.reply.feed, self.outlet.send
+        has_begun = False
         while data := await read():
-            call.silent_ticks = 0
             if not (events := feed(data)):
                 continue
+            if events[0] != _COMMENT:
+                call.silent_ticks = 0
             self._reads += 1
-            if self._started:
-                events = word(events)
-            elif standing.decision is self.placement:
-                events = self._first_token(stream.opening_usage) + word(events)
-                await self.outlet.open()
-            else:
+            if has_begun:
+                events = word(keep(events))
+            elif standing.decision is not decision:
                 # The scheduler has given this call's place away. The next call starts warm.
                 raise EOFError
-            if stream.complete:
+            elif events := keep(events):
+                has_begun = True
+                self.model.pool.dispatcher.first_token(decision.job)
+                events = self._begin(said, stream.opening_usage) + word(events)
+                await self.outlet.open()
+            if stream.complete and not said.failure:
                 break
             if events:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
+            if said.failure:
+                raise said.failure
         else:
             raise EOFError
-        self._engine_usage = stream.usage
+        self._reply_usage = stream.usage
+        self._call_usage = splice.engine_usage if splice else stream.usage
         # Reading to the end keeps the connection for the next request.
-        with suppress(ConnectionError):
-            await connection.read_all()
+        if not splice:
+            with suppress(ConnectionError):
+                await source.read_all()
         return events
 
-    def _first_token(self, counted: Usage | None) -> bytes:
-        pool, placement = self.model.pool, self.placement
-        self._started = True
-        pool.dispatcher.first_token(placement.job)
-        self.metrics.ttft(pool.name).observe(monotonic() - self.arrived_s)
+    def _begin(self, said: Transcript, counted: Usage | None) -> bytes:
+        if self._said:
+            return b""
+        self._said, placement = said, self.placement
+        self.metrics.ttft(self.model.pool.name).observe(monotonic() - self.arrived_s)
         expected = Usage(placement.job.prompt_tokens, placement.predicted_cached_tokens, 0)
-        return self.reply.begin(marks.as_reported(counted or expected, placement))
+        self._opening_usage = counted or expected
+        self._correct_reason(counted)
+        return self.reply.begin(marks.as_reported(self._opening_usage, placement))
 
-
-def _tally(usage: Usage) -> Tally:
-    read, written = usage.cached_tokens or 0, sum(usage.written_tokens.values())
-    return Tally(read, written, usage.prompt_tokens - read - written, usage.output_tokens)
+    def _tally(self, usage: Usage) -> Tally:
+        read, written = usage.cached_tokens or 0, sum(usage.written_tokens.values())
+        return Tally(read, written, usage.prompt_tokens - read - written, usage.output_tokens)

@@ -2,8 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from warmroute.router.asgi import Header, Send, respond
+
+if TYPE_CHECKING:
+    from warmroute.router.exchange import Exchange
 
 # Clients give up on a silent stream after a minute or more. The scheduler refuses a job that it
 # expects to wait too long at once, so by the first ping the status is all but certain.
@@ -11,11 +15,24 @@ PING_S = 10.0
 
 
 class Outlet:
-    __slots__ = ("_opening", "_pinging", "_stream_type", "headers", "opened", "send")
+    __slots__ = (
+        "_opening",
+        "_pinging",
+        "_stream_type",
+        "exchange",
+        "headers",
+        "opened",
+        "own_headers",
+        "send",
+    )
 
     def __init__(self, send: Send, stream_type: bytes) -> None:
         self.send = send
-        self.headers: Sequence[Header] = ()
+        # How the request was served, which goes back with it from another region; and its id.
+        self.headers: list[Header] = []
+        self.own_headers: Sequence[Header] = ()
+        # While it runs.
+        self.exchange: Exchange | None = None
         # Whether the reply has been declared a stream, with status 200.
         self.opened = False
         self._stream_type = stream_type
@@ -27,7 +44,7 @@ class Outlet:
             if not self.opened:
                 self.opened = True
                 kind = (b"content-type", self._stream_type), (b"cache-control", b"no-cache")
-                headers = [*kind, *self.headers]
+                headers = [*kind, *self.headers, *self.own_headers]
                 await self.send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def finish(self, rest: bytes) -> None:
@@ -35,7 +52,7 @@ class Outlet:
         if self.opened:
             await self.send({"type": "http.response.body", "body": rest})
         else:
-            await respond(self.send, 200, rest, self.headers)
+            await respond(self.send, 200, rest, (*self.headers, *self.own_headers))
 
     def start_pings(self, ping: bytes) -> None:
         async def keep_pinging() -> None:

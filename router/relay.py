@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from warmroute.protos.heartbeat_pb2 import WorkerInfo
 from warmroute.router.connections import Connection, post_head
-from warmroute.router.dialects.engine_reply import read_error
+from warmroute.router.dialects.engine_reply import ABORT, aborted, read_error
 from warmroute.router.errors import ApiError
 from warmroute.router.pool import Call, Pool
 
@@ -14,17 +14,21 @@ _ENGINE_FAULTS = frozenset({500, 502, 503, 504})
 
 
 class WorkerFailed(Exception):
-    def __init__(self, worker: str, error: ApiError, answered: bool) -> None:
+    def __init__(self, worker: str, error: ApiError, answered: bool, reached: bool = True) -> None:
         self.worker = worker
         self.error = error
         # Whether the engine reported the failure itself, and so can still be reached.
         self.answered = answered
+        # Whether the request got to the engine, and so may be what brought it down.
+        self.reached = reached
 
 
 class Relay:
-    __slots__ = ("_pool", "call")
+    __slots__ = ("_lines", "_pool", "call")
 
-    def __init__(self, pool: Pool, worker: WorkerInfo) -> None:
+    def __init__(self, pool: Pool, worker: WorkerInfo, lines: bytes = b"") -> None:
+        """`lines` are further headers."""
+        self._lines = lines
         self._pool = pool
         self.call = Call(worker, asyncio.timeout(None))
 
@@ -34,20 +38,26 @@ class Relay:
         """The body of the engine's 200, or what `read` makes of it. Raises ApiError if the engine
         refuses, and WorkerFailed if it fails. Cancelling this makes the engine abort."""
         pool, call, worker = self._pool, self.call, self.call.worker
-        # None of the client's headers go on: vLLM reads its rank, priority and session from them.
+        # Only the client's trace goes on: vLLM reads its rank, priority and session from others.
         rank = worker.data_parallel_rank if worker.HasField("data_parallel_rank") else None
         pool.calls.add(call)
         connection = None
         try:
             async with call.cutoff:
                 connection = await pool.connections.take(worker.url)
-                status = await connection.post(post_head(worker.url, path, rank), body)
+                head = post_head(worker.url, path, rank, worker.api_key) + self._lines
+                status = await connection.post(head, body)
                 if status != 200:
                     raise read_error(status, await connection.read_all())
-                return await (read(connection) if read else connection.read_all())
+                if read:
+                    return await read(connection)
+                whole = await connection.read_all()
+                if whole.find(ABORT) >= 0:
+                    raise aborted()
+                return whole
         except (OSError, EOFError):
             error = ApiError(502, f"Worker {worker.name} stopped answering.", code="worker_lost")
-            raise WorkerFailed(worker.name, error, answered=False) from None
+            raise WorkerFailed(worker.name, error, False, reached=bool(connection)) from None
         except ApiError as error:
             if error.status in _ENGINE_FAULTS:
                 raise WorkerFailed(worker.name, error, answered=True) from None

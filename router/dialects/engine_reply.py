@@ -14,6 +14,8 @@ _DATA = b"data:"
 _DONE = b"[DONE]\n\n"
 # Generated text cannot spell this, since a quote inside a JSON string is escaped.
 _USAGE_KEY = b'"prompt_tokens"'
+# Nor this, with which a vLLM that is being stopped ends its replies as if they were whole.
+ABORT = b'"finish_reason":"abort"'
 _TOO_LONG = re.compile("maximum context length is|longer than the maximum model length")
 
 
@@ -79,6 +81,15 @@ def read_error(status: int, body: bytes) -> ApiError:
     return error.as_api_error(status if status >= 400 else 502)
 
 
+def aborted() -> ApiError:
+    return ApiError(502, "The engine aborted the request.", code="worker_lost")
+
+
+def read_event_error(event: bytes) -> ApiError | None:
+    error = _parse(event.removeprefix(_DATA)).error
+    return error.as_api_error() if error else None
+
+
 def with_usage(body: bytes, usage: Usage) -> bytes:
     """An engine's reply or chunk that has usage, with the cache counts of `usage` in it."""
     fields: dict[str, Any] = _FIELDS.decode(body)
@@ -128,7 +139,7 @@ class EventStream:
             data = self._whole_events(data)
         if not self._started:
             data = self._from_first_token(data)
-        if self._sign in data:
+        if data.find(self._sign) >= 0:
             data = self._take_usage(data)
         if data.endswith(_DONE):
             self.complete = True
@@ -150,9 +161,9 @@ class EventStream:
         if data:
             self._started = True
             first = data[len(_DATA) : data.index(_EVENT_END)]
-            if b'"error"' in first and (error := _parse(first).error):
-                raise error.as_api_error()
-            if _USAGE_KEY in first:
+            if first.find(b'"error"') >= 0 and (error := read_event_error(first)):
+                raise error
+            if first.find(_USAGE_KEY) >= 0:
                 self.opening_usage = read_usage(first)
         return data
 

@@ -139,7 +139,7 @@ class Completions:
             session_id=options.session_id,
             reports_hits=(options.vllm_xargs or {}).get("kv_cache_report_mode") == "full",
             stop_tokens=frozenset() if options.ignore_eos else self._tokenizer.eos_tokens,
-            open_ended=limit is None,
+            open_ended=limit in (None, context_tokens - len(tokens)),
             temperature=1.0 if options.temperature is None else options.temperature,
             top_p=options.top_p or 1.0,
             randomness=random.Random(options.seed),

@@ -1,4 +1,6 @@
-"""Configuration, the `warmroute` command, and the Serve application on a local Ray."""
+"""Configuration, the `warmroute` command, and the Serve applications."""
+
+from warmroute.protos.addresses import host_port
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8000
@@ -6,4 +8,4 @@ ADMIN_KEY_VARIABLE = "WARMROUTE_ADMIN_KEY"
 
 
 def router_url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{host_port(host, port)}"

@@ -7,6 +7,7 @@ is nothing to hand out but the secret, and nothing expires.
 
 import functools
 import hashlib
+import hmac
 import secrets
 import ssl
 import tempfile
@@ -30,6 +31,10 @@ _ENFORCED = False
 @dataclass(frozen=True)
 class Trust:
     secret: str = field(repr=False)
+
+    def sign(self, message: bytes) -> str:
+        """What only a member can say about `message`."""
+        return hmac.new(_seed(self.secret), message, "sha256").hexdigest()
 
     def listen(self, server: grpc.aio.Server, address: str) -> int:
         """Has a gRPC server accept members at `host:port`. Returns the port."""
@@ -69,11 +74,15 @@ class _Identity(NamedTuple):
 
 
 @functools.cache
-def _identity(secret: str) -> _Identity:
+def _seed(secret: str) -> bytes:
     # Anyone who connects sees a signature, against which a weak secret could be guessed offline.
-    seed = hashlib.scrypt(secret.encode(), salt=_AUTHORITY.encode(), n=1 << 13, r=8, p=1, dklen=31)
+    return hashlib.scrypt(secret.encode(), salt=_AUTHORITY.encode(), n=1 << 13, r=8, p=1, dklen=31)
+
+
+@functools.cache
+def _identity(secret: str) -> _Identity:
     # gRPC does not offer Ed25519. Any 31 bytes lie below this curve's order.
-    signer = ec.derive_private_key(int.from_bytes(seed) + 1, ec.SECP256R1())
+    signer = ec.derive_private_key(int.from_bytes(_seed(secret)) + 1, ec.SECP256R1())
     key = ec.generate_private_key(ec.SECP256R1())
     return _Identity(
         _certify(_AUTHORITY, signer, signer, x509.BasicConstraints(ca=True, path_length=0)),

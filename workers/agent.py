@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 import aiohttp
 import grpc
 
+from warmroute.protos.addresses import host_port
 from warmroute.protos.heartbeat_pb2 import BLIND, EXACT, UNCERTAIN, Knowledge, Load, WorkerInfo
 from warmroute.protos.heartbeat_pb2_grpc import add_AgentServicer_to_server
 from warmroute.protos.trust import PRIVATE, Trust
@@ -15,6 +16,7 @@ from warmroute.workers.discovery import Cache, Engine, EventSource, discover
 from warmroute.workers.errors import EngineError
 from warmroute.workers.events import decode_batch
 from warmroute.workers.feed import Feed
+from warmroute.workers.guard import key_headers
 from warmroute.workers.heartbeats import Heartbeats
 from warmroute.workers.mirror import Changes, Mirror, Unmirrorable
 from warmroute.workers.tasks import cancel
@@ -29,12 +31,13 @@ _RELEASE_POLL_S = 0.05
 
 
 class Agent:
-    def __init__(self, name: str, url: str, rank: int, shares_url: bool) -> None:
+    def __init__(self, name: str, url: str, rank: int, shares_url: bool, api_key: str = "") -> None:
         self.address = ""
         # Why the worker is BLIND, worded to follow "Worker NAME is routed by the ring alone: ".
         self.blind_reason: str | None = None
         self._name = f"{name}-dp{rank}" if shares_url else name
         self._url = url
+        self._api_key = api_key
         self._rank = rank
         self._shares_url = shares_url
         self._heartbeats = Heartbeats()
@@ -69,6 +72,7 @@ class Agent:
             self._heartbeats.info = WorkerInfo(
                 name=self._name,
                 url=self._url,
+                api_key=self._api_key,
                 models=engine.models,
                 model_source=engine.model_source,
                 adapters=engine.adapters,
@@ -158,7 +162,7 @@ class Agent:
         if changes is None:
             self._heartbeats.open_epoch(mirror.resident)
         elif changes or knowledge != self.knowledge:
-            self._heartbeats.announce(changes)
+            self._heartbeats.announce(changes, mirror.prefilled)
         self._heartbeats.knowledge = knowledge
 
     def _go_blind(self, reason: str) -> None:
@@ -180,27 +184,35 @@ async def run_agents(
     engine_url: str,
     host: str = "127.0.0.1",
     trust: Trust = PRIVATE,
+    api_key: str = "",
+    first_port: int = 0,
 ) -> AsyncIterator[list[Agent]]:
-    """One agent for each data-parallel rank of a running engine, each listening on `host`.
+    """One agent for each data-parallel rank of a running engine, each listening on `host`: at
+    free ports, or from `first_port` up. They tell routers the engine's `api_key`.
 
     Raises EngineError if no engine answers. Once started, agents outlast the engine's restarts.
     """
     url = engine_url.rstrip("/").removesuffix("/v1")
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_HTTP_WAIT_S))
+            aiohttp.ClientSession(
+                timeout=aiohttp.ClientTimeout(total=_HTTP_WAIT_S), headers=key_headers(api_key)
+            )
         )
         engine = await discover(session, url)
-        agents = [Agent(name, url, rank, len(engine.caches) > 1) for rank in engine.caches]
+        agents = [Agent(name, url, rank, len(engine.caches) > 1, api_key) for rank in engine.caches]
         for agent in agents:
             stack.push_async_callback(agent._stop_following)
             await agent._observe(engine)
-        for agent in agents:
+        for index, agent in enumerate(agents):
             await agent._settled.wait()
             server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
             add_AgentServicer_to_server(agent._heartbeats, server)
-            interface = f"[{host}]" if ":" in host else host
-            agent.address = f"{interface}:{trust.listen(server, f'{interface}:0')}"
+            wanted = host_port(host, first_port and first_port + index)
+            try:
+                agent.address = host_port(host, trust.listen(server, wanted))
+            except RuntimeError:
+                raise EngineError(f"The agent cannot listen at {wanted}") from None
             await server.start()
             stack.push_async_callback(server.stop, None)
         stack.push_async_callback(cancel, asyncio.create_task(_poll(session, url, agents)))

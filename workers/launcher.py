@@ -19,7 +19,9 @@ from pathlib import Path
 
 import aiohttp
 
+from warmroute.protos.addresses import host_port
 from warmroute.workers.errors import EngineError
+from warmroute.workers.guard import KEY_VARIABLE, Guard, key_headers
 
 logger = logging.getLogger(__name__)
 
@@ -59,12 +61,15 @@ class VllmSettings:
     adapters: Mapping[str, str] = field(default_factory=dict)
     """The hub name or folder of each LoRA adapter, by the name it is served under."""
     kv_transfer: bool = False
-    """Whether other engines on this machine can copy its blocks, and it theirs, through NIXL."""
+    """Whether other engines can copy its blocks, and it theirs, through NIXL."""
     extra_arguments: Sequence[str] = ()
     """Passed last, so they override ours."""
     environment: Mapping[str, str] = field(default_factory=dict)
+    host: str = _HOST
     port: int = 0
-    """On loopback; 0 picks a free one."""
+    """0 picks a free one."""
+    api_key: str = field(default="", repr=False)
+    """If set, every route needs it."""
 
     def __post_init__(self) -> None:
         for argument in self.extra_arguments:
@@ -107,8 +112,9 @@ class VllmProcess:
                 self._last_lines.append(line[:_MAX_CAUSE_CHARS])
                 logger.info("%s", line)
 
-    async def _await_health(self) -> None:
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=2)) as session:
+    async def _await_health(self, api_key: str) -> None:
+        timeout = aiohttp.ClientTimeout(total=2)
+        async with aiohttp.ClientSession(timeout=timeout, headers=key_headers(api_key)) as session:
             while self._process.returncode is None:
                 with suppress(aiohttp.ClientError, TimeoutError):
                     async with session.get(f"{self.url}/health") as reply:
@@ -134,13 +140,14 @@ async def run_vllm(settings: VllmSettings) -> AsyncIterator[VllmProcess]:
     async with AsyncExitStack() as stack:
         # Events hold prompt tokens, so their sockets live in a folder that only we can enter.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="warmroute-"))
-        port = _reserve_port(stack, settings.port)
+        port = _reserve_port(stack, settings.host, settings.port)
         environment = _environment(settings)
         if settings.kv_transfer:
-            environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = _HOST
-            environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(_reserve_port(stack, 0))
-            # Otherwise UCX offers the cache on every interface.
-            environment.setdefault("UCX_NET_DEVICES", "lo")
+            environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = settings.host
+            environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(_reserve_port(stack, settings.host, 0))
+            if settings.host == _HOST:
+                # Otherwise UCX offers the cache on every interface.
+                environment.setdefault("UCX_NET_DEVICES", "lo")
         process = await asyncio.create_subprocess_exec(
             *("/bin/sh", "-c", _WATCHDOG, folder),
             # -P keeps a user's own `vllm` folder or `random.py` from shadowing the real ones.
@@ -152,17 +159,19 @@ async def run_vllm(settings: VllmSettings) -> AsyncIterator[VllmProcess]:
             stderr=asyncio.subprocess.STDOUT,
             start_new_session=True,
         )
-        engine = VllmProcess(f"http://{_HOST}:{port}", process)
+        engine = VllmProcess(f"http://{host_port(settings.host, port)}", process)
         stack.push_async_callback(engine._stop)
-        await engine._await_health()
+        await engine._await_health(settings.api_key)
         yield engine
 
 
-def _reserve_port(stack: AsyncExitStack, wanted: int) -> int:
+def _reserve_port(stack: AsyncExitStack, host: str, wanted: int) -> int:
     # Bound but not listening: this keeps the port from others, and vLLM can still take it.
-    reservation = stack.enter_context(socket.socket())
+    reservation = stack.enter_context(
+        socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    )
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind((_HOST, wanted))
+    reservation.bind((host, wanted))
     return int(reservation.getsockname()[1])
 
 
@@ -176,7 +185,7 @@ def _arguments(settings: VllmSettings, folder: Path, port: int) -> list[str]:
     }
     arguments = [
         settings.model,
-        *("--host", _HOST, "--port", str(port)),
+        *("--host", settings.host, "--port", str(port)),
         *("--served-model-name", *(settings.served_names or [settings.model])),
         *("--tensor-parallel-size", str(settings.tensor_parallel_size)),
         *("--kv-events-config", json.dumps(events)),
@@ -197,6 +206,8 @@ def _arguments(settings: VllmSettings, folder: Path, port: int) -> list[str]:
         arguments += ["--enable-lora", "--lora-modules", *modules]
     if settings.kv_transfer:
         arguments += ["--kv-transfer-config", json.dumps(_NIXL)]
+    if settings.api_key:
+        arguments += ["--middleware", f"{Guard.__module__}.{Guard.__name__}"]
     return [*arguments, *settings.extra_arguments]
 
 
@@ -212,5 +223,7 @@ def _environment(settings: VllmSettings) -> dict[str, str]:
         # At DEBUG, vLLM logs prompts.
         "VLLM_LOGGING_LEVEL": "INFO",
         "PYTHONUNBUFFERED": "1",
+        "VLLM_API_KEY": "",
+        KEY_VARIABLE: settings.api_key,
         **settings.environment,
     }

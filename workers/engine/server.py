@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, Info, generate_latest
 
+from warmroute.protos.addresses import host_port
 from warmroute.workers.engine.completions import Completions, report_errors
 from warmroute.workers.engine.generation import Executor, Tokenizer
 from warmroute.workers.engine.profile import Profile
@@ -17,9 +18,9 @@ from warmroute.workers.engine.publisher import Publisher, run_publisher
 from warmroute.workers.engine.runner import Runner
 from warmroute.workers.engine.sim import SimExecutor
 from warmroute.workers.errors import EngineError
+from warmroute.workers.guard import has_key
 from warmroute.workers.tasks import cancel
 
-_HOST = "127.0.0.1"
 _MAX_BODY_BYTES = 64 * 2**20
 # 750 MB for a 135M model, in steps short enough on a CPU that streams keep moving.
 _TORCH_PROFILE = Profile(cache_tokens=16_384, batch_tokens=2048, batch_sequences=16)
@@ -40,8 +41,11 @@ class BuiltinSettings:
     cache_tokens: int | None = None
     context_tokens: int | None = None
     """These two override the profile's."""
+    host: str = "127.0.0.1"
     port: int = 0
-    """On loopback; 0 picks a free one."""
+    """0 picks a free one."""
+    api_key: str = field(default="", repr=False)
+    """If set, every route needs it."""
 
 
 @asynccontextmanager
@@ -55,6 +59,8 @@ async def run_builtin(settings: BuiltinSettings, tokenizer: Tokenizer) -> AsyncI
         stack.push_async_callback(cancel, asyncio.create_task(runner.run()))
 
         app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[report_errors])
+        if settings.api_key:
+            app.middlewares.insert(0, _guard(settings.api_key))
         app.add_routes(Completions(runner, tokenizer, models, settings.adapters).routes())
         app.add_routes(_status_routes(settings, models, runner, publisher))
         # Cancelling a handler when its client leaves is what aborts the request.
@@ -63,8 +69,18 @@ async def run_builtin(settings: BuiltinSettings, tokenizer: Tokenizer) -> AsyncI
         )
         await server.setup()
         stack.push_async_callback(server.cleanup)
-        await web.TCPSite(server, _HOST, settings.port, backlog=2048).start()
-        yield f"http://{_HOST}:{server.addresses[0][1]}"
+        await web.TCPSite(server, settings.host, settings.port, backlog=2048).start()
+        yield f"http://{host_port(settings.host, server.addresses[0][1])}"
+
+
+def _guard(key: str) -> Any:
+    @web.middleware
+    async def guard(request: web.Request, handler: Any) -> Any:
+        if not has_key(request.headers.get("Authorization", "").encode(errors="replace"), key):
+            raise web.HTTPUnauthorized
+        return await handler(request)
+
+    return guard
 
 
 async def _load_executor(

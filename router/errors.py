@@ -4,6 +4,9 @@
 class ApiError(Exception):
     """A request's failure, which a dialect puts in its own shape. The message is safe to send."""
 
+    # Set as the error is sent.
+    request_id: str | None = None
+
     def __init__(
         self,
         status: int,

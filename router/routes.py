@@ -18,6 +18,7 @@ from warmroute.router.gateway import Gateway
 from warmroute.router.outlet import Outlet
 from warmroute.router.prompt.request import HURRIED_BYTES, most_values, value_limit
 from warmroute.router.tenants import Tenant
+from warmroute.router.trace import Trace, read_trace
 
 _T = TypeVar("_T")
 
@@ -52,6 +53,10 @@ class Visit:
     # These two are for the metrics.
     status: int = CLIENT_LEFT
     model_name: str = ""
+    trace: Trace = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.trace = read_trace(self.headers, self.scope["path"])
 
     @property
     def query(self) -> dict[str, str]:
@@ -77,12 +82,13 @@ class Visit:
 
     async def respond(self, value: object, status: int = 200) -> None:
         self.status = status
-        await respond(self.send, status, encode(value))
+        await respond(self.send, status, encode(value), self.trace.headers)
 
     async def generate(self, request: Request, reply: Reply) -> None:
         self.find(request.model)
         request.conversation = self._conversation() or request.conversation
         outlet = Outlet(self.send, reply.stream_type)
+        request.trace, outlet.own_headers = self.trace, self.trace.headers
         self._answer = outlet, reply
         serving = self.gateway.serve(self.tenant, request, reply, outlet, self.arrived_s)
         if await while_connected(self.receive, serving):
@@ -90,12 +96,12 @@ class Visit:
 
     async def fail(self, error: ApiError, error_body: Callable[[ApiError], bytes]) -> None:
         """Sends the error as the reply, or as the last event of a stream that has begun."""
-        self.status = error.status
+        self.status, error.request_id = error.status, self.trace.request_id.decode()
         if self._answer and self._answer[0].opened:
             outlet, reply = self._answer
             await outlet.finish(reply.error_event(error))
             return
-        headers: list[Header] = []
+        headers: list[Header] = [*self.trace.headers]
         if error.retry_after_s is not None:
             headers.append((b"retry-after", b"%d" % max(ceil(error.retry_after_s), 1)))
         await respond(self.send, error.status, error_body(error), headers)

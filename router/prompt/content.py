@@ -12,8 +12,8 @@ from warmroute.router.prompt.encoder import Encoder
 class Content:
     """Most prompts are never sent again, so text is kept as it is until its tokens are wanted."""
 
-    source: "str | array[int]" = field(repr=False)
-    # For text, and whether special tokens go around it.
+    source: "bytes | array[int]" = field(repr=False)
+    # For UTF-8 text, and whether special tokens go around it.
     encoder: Encoder | None = None
     special: bool = False
     adapter: str | None = None
@@ -24,13 +24,13 @@ class Content:
         return sys.getsizeof(self.source)
 
     async def tokens(self) -> "array[int]":
-        if isinstance(self.source, str):
+        if isinstance(self.source, bytes):
             self.source = await asyncio.to_thread(self._encode, self.source)
         return self.source
 
-    def _encode(self, text: str) -> "array[int]":
+    def _encode(self, text: bytes) -> "array[int]":
         assert self.encoder
-        tokens = self.encoder.encode([text])[0]
+        tokens = self.encoder.encode([text.decode()])[0]
         if self.special:
             tokens[:0] = array(tokens.typecode, self.encoder.opening)
             tokens.extend(self.encoder.closing)

@@ -1,10 +1,11 @@
 """Text to block digests, tokenizing only what follows the longest prefix seen before."""
 
 from array import array
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Hashable, Sequence
+from functools import lru_cache, partial
 from itertools import islice, pairwise
+
+from msgspec import Struct
 
 from warmroute.protos.digest import TOKEN_TYPECODE, chain
 from warmroute.router.prompt.encoder import Encoder
@@ -19,8 +20,7 @@ _CUT_ERROR_TOKENS = 64
 _REACH_BYTES = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Digested:
+class Digested(Struct, frozen=True):
     """All that is needed to go on from a prefix. Of its tokens it keeps less than a block."""
 
     seed: int
@@ -28,11 +28,6 @@ class Digested:
     digests: dict[int, "array[int]"]
     # By block size, the tokens after the last full block.
     spare: dict[int, "array[int]"]
-
-    @classmethod
-    def empty(cls, seed: int, block_sizes: Collection[int]) -> "Digested":
-        digests = {size: array("Q") for size in block_sizes}
-        return cls(seed, 0, digests, {size: array(TOKEN_TYPECODE) for size in block_sizes})
 
     def plus(self, tokens: Sequence[int]) -> "Digested":
         if not tokens:
@@ -48,7 +43,14 @@ class Digested:
 
     @property
     def size_bytes(self) -> int:
-        return sum(400 + 8 * len(known) + 4 * size for size, known in self.digests.items())
+        digests = self.digests
+        return 400 * len(digests) + 8 * sum(map(len, digests.values())) + 4 * sum(digests)
+
+
+@lru_cache(maxsize=1024)
+def nothing_digested(seed: int, *block_sizes: int) -> Digested:
+    digests = {size: array("Q") for size in block_sizes}
+    return Digested(seed, 0, digests, {size: array(TOKEN_TYPECODE) for size in block_sizes})
 
 
 class Digester:
@@ -75,14 +77,30 @@ class Digester:
         `ends` are the places that `count` will be asked about.
         For text far past the context, it gives no digests and a count that is only a lower bound.
         """
-        marker = self._marker if len(data) >= MIN_BYTES else None
-        prefixes = Prefixes((start.seed, special, *start.digests), data)
+        opened = start.plus(self._encoder.opening) if special else start
+        if len(data) < MIN_BYTES:
+            done = opened.plus(self._encoder.encode([data.decode()])[0])
+        else:
+            scope = start.seed, special, *start.digests
+            done = self._digest_long(data, opened, scope, context_tokens, ends, hurried)
+        return done.plus(self._encoder.closing) if special else done
+
+    def _digest_long(
+        self,
+        data: bytes,
+        start: Digested,
+        scope: Hashable,
+        context_tokens: int,
+        ends: Sequence[int],
+        hurried: bool,
+    ) -> Digested:
+        marker, prefixes = self._marker, Prefixes(scope, data)
         at, done = 0, None
         if marker:
             at, done = self._memo.longest(prefixes, offsets_from_end(data, marker))
         if hurried and len(data) - at > self._hurried_bytes:
             raise Slow
-        done = done or start.plus(self._encoder.opening if special else [])
+        done = done or start
         if at_least := self._overflow(data, at, context_tokens - done.token_count):
             return Digested(start.seed, done.token_count + at_least, start.digests, start.spare)
 
@@ -93,7 +111,7 @@ class Digester:
         for cut, high in zip(cuts, highs, strict=False):
             done, low = done.plus(tokens[low:high]), high
             self._memo.keep(prefixes.key(cut), done, done.size_bytes)
-        return done.plus(tokens[low:]).plus(self._encoder.closing if special else [])
+        return done.plus(tokens[low:])
 
     def count(
         self, data: bytes, ends: Sequence[int], start: Digested, special: bool, hurried: bool
@@ -156,9 +174,10 @@ class Digester:
 def _cuts_worth_keeping(data: bytes, marker: bytes, start: int, ends: Sequence[int]) -> list[int]:
     # The next turn goes on from the last cut, or from the one before if the last message changes.
     cuts = set(islice(offsets_from_end(data, marker, start), 2))
-    cuts |= {data.rfind(marker, start + 1, end + len(marker)) for end in ends}
+    for end in ends:
+        cuts.add(data.rfind(marker, start + 1, end + len(marker)))
     if start == 0:
         # Other conversations go on from the end of the system prompt, at one of the first two.
         first = data.find(marker, 1)
         cuts |= {first, data.find(marker, first + 1)}
-    return sorted(cut for cut in cuts if cut >= MIN_BYTES // 2)
+    return [cut for cut in sorted(cuts) if cut >= MIN_BYTES // 2]

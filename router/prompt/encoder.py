@@ -3,7 +3,6 @@
 import logging
 from array import array
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import accumulate, chain
 from typing import Any
 
@@ -47,15 +46,19 @@ class Encoder:
 
     def encode(self, texts: list[str]) -> tuple["array[int]", Sequence[int]]:
         """The texts' tokens end to end, and how many there are up to the end of each."""
-        # Its regex engine takes this one character for a space, which Unicode no longer does.
-        if self._fast and not any("\u180e" in text for text in texts):
-            # It fails on a byte that the vocabulary lacks, and on text that exhausts its regex.
-            with suppress(ValueError):
-                tokens, ends = array(TOKEN_TYPECODE), []
-                # One by one: a batch wakes its threads, which adds a quarter to the CPU time.
-                for text in texts:
+        if self._fast:
+            tokens, ends = array(TOKEN_TYPECODE), []
+            # One by one: a batch wakes its threads, which adds a quarter to the CPU time.
+            for text in texts:
+                # Its regex engine takes this character for a space, which Unicode no longer does.
+                if "\u180e" in text:
+                    break
+                try:
                     tokens.frombytes(self._fast.encode_batch_flat([text])[0])
-                    ends.append(len(tokens))
+                except ValueError:  # A byte that the vocabulary lacks, or an exhausted regex.
+                    break
+                ends.append(len(tokens))
+            else:
                 return tokens, ends
         batch = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         tokens = array(TOKEN_TYPECODE, chain.from_iterable(each.ids for each in batch))

@@ -1,7 +1,7 @@
 """Asks an engine for a request's tokens."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
@@ -24,6 +24,12 @@ _SENT_FIELDS = frozenset(
 
 class NoAnswer(Exception):
     """The engine could not be reached, or failed. It may answer later."""
+
+
+class Engine(NamedTuple):
+    url: str
+    # Empty if it wants none.
+    api_key: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,21 +84,23 @@ class EngineRenderer:
         self._session = session
         self._model = model
 
-    async def fingerprint(self, url: str) -> Fingerprint | None:
+    async def fingerprint(self, engine: Engine) -> Fingerprint | None:
         """How the engine was told to render, if it says."""
-        status, data = await self._call("GET", url + "/inference/v1/render_fingerprint")
+        status, data = await self._call("GET", engine, "/inference/v1/render_fingerprint")
         try:
             return msgspec.json.decode(data, type=Fingerprint) if status == 200 else None
         except ValueError:
             return None
 
-    async def render(self, url: str, kind: Kind, fields: Fields, media: bool) -> Rendered | None:
+    async def render(
+        self, engine: Engine, kind: Kind, fields: Fields, media: bool
+    ) -> Rendered | None:
         """None if the engine offers no way to ask. Raises PromptError if it refuses the request."""
         sent = {name: value for name, value in fields.items() if name in _SENT_FIELDS}
         body = msgspec.json.encode(sent | {"model": self._model, "mm_payload": "none"})
-        status, data = await self._call("POST", url + _RENDER_PATHS[kind], body)
+        status, data = await self._call("POST", engine, _RENDER_PATHS[kind], body)
         if status in _NO_ROUTE:
-            return await self._tokenize(url, body, media)
+            return await self._tokenize(engine, body, media)
         if status != 200:
             refusal = _decode(data, _ErrorReply)
             raise PromptError(refusal.error.message) if status == 400 else NoAnswer(status)
@@ -103,17 +111,21 @@ class EngineRenderer:
         known = min(offsets, default=0 if media else len(first.token_ids))
         return Rendered(first.token_ids, known, exact=True)
 
-    async def _tokenize(self, url: str, body: bytes, media: bool) -> Rendered | None:
+    async def _tokenize(self, engine: Engine, body: bytes, media: bool) -> Rendered | None:
         # This route ignores truncation and `reasoning_content`, does not say where media stand, and
         # refuses some requests that the engine would serve.
-        status, data = await self._call("POST", url + "/tokenize", body)
+        status, data = await self._call("POST", engine, "/tokenize", body)
         if status != 200:
             return None
         tokens = _decode(data, _TokenizeReply).tokens
         return Rendered(tokens, 0 if media else len(tokens), exact=False)
 
-    async def _call(self, method: str, url: str, body: bytes | None = None) -> tuple[int, bytes]:
-        headers = {"Content-Type": "application/json"}
+    async def _call(
+        self, method: str, engine: Engine, path: str, body: bytes | None = None
+    ) -> tuple[int, bytes]:
+        url, headers = engine.url + path, {"Content-Type": "application/json"}
+        if engine.api_key:
+            headers["Authorization"] = f"Bearer {engine.api_key}"
         try:
             async with self._session.request(
                 method, url, data=body, headers=headers, timeout=_TIMEOUT, allow_redirects=False

@@ -6,7 +6,6 @@ Either step raises `Slow` if `hurried` and the work is more than the event loop 
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -19,7 +18,7 @@ from warmroute.router.prompt.digester import Digested, Digester
 from warmroute.router.prompt.markers import Locator
 from warmroute.router.prompt.messages import MEDIA_MARK
 from warmroute.router.prompt.probes import TURNS, keeps_late_system
-from warmroute.router.prompt.prompt import Fields, Kind, Marker, NotLocal, PromptError, Slow
+from warmroute.router.prompt.prompt import Fields, Kind, Marker, NotLocal, PromptError, Shape, Slow
 from warmroute.router.prompt.request import HURRIED_BYTES, ChatOptions, CompletionOptions
 from warmroute.router.prompt.tokenizer import Tokenizer, truncate, truncation_limit
 
@@ -32,14 +31,14 @@ _HOME_CHARS, _HOME_TOKENS = 1024, 256
 _TOKEN_BYTES, _MEDIA_TOKENS = 4, 1000
 
 
-@dataclass(slots=True)
-class Draft:
+class Draft(msgspec.Struct):
     home_key: int
     options: ChatOptions | CompletionOptions
-    # None where only the engine can render the request.
-    content: str | list[int] | None
+    # UTF-8 text or tokens. None where only the engine can render the request.
+    content: bytes | list[int] | None
     estimated_tokens: int
     media_count: int = 0
+    shape: Shape | None = None
     # Where in the text each marker falls, in bytes.
     marked_bytes: Sequence[int | None] = ()
 
@@ -85,11 +84,7 @@ class LocalReader:
             raise NotLocal
         if hurried and len(content) > (HURRIED_BYTES if limit is None else 0):
             raise Slow
-        try:
-            data = content.encode()
-        except UnicodeEncodeError:
-            raise PromptError("the prompt holds half of a UTF-16 surrogate pair") from None
-        special = options.add_special_tokens
+        data, special = content, options.add_special_tokens
         if draft.media_count:
             end = data.find(MEDIA_MARK.encode())
             data = (
@@ -97,7 +92,7 @@ class LocalReader:
             )
             special = False
         elif limit is not None:
-            tokens = self._tokenizer.prompt_tokens(content, options, self._context_tokens)
+            tokens = self._tokenizer.prompt_tokens(data.decode(), options, self._context_tokens)
             return start.plus(tokens), []
         ends = [end for end in draft.marked_bytes if end is not None]
         done = self._digester.digest(data, start, special, self._context_tokens, ends, hurried)
@@ -118,28 +113,30 @@ class LocalReader:
     def _draft_chat(
         self, fields: Fields, seed: int, markers: Sequence[Marker], hurried: bool
     ) -> Draft:
-        variables = (fields.get(name, b"") for name in ("documents", "chat_template_kwargs"))
-        if hurried and sum(map(len, variables)) > HURRIED_NEW_BYTES:
+        variable_bytes = len(fields.get("documents", b"")) + len(
+            fields.get("chat_template_kwargs", b"")
+        )
+        if hurried and variable_bytes > HURRIED_NEW_BYTES:
             raise Slow
         options = request.options(ChatOptions, fields)
         options.tools = self._conversations.tools(fields, seed, hurried)
-        template, text = None, None
-        with suppress(NotLocal):
-            template = self._chat and self._chat.template(options)
+        template = self._chat and self._chat.template(options)
         data = request.required(fields, "messages")
         as_parts = bool(template and template.takes_parts)
         conversation = self._conversations.parse(data, as_parts, seed, hurried)
         if hurried and len(conversation.messages) > _HURRIED_MESSAGES:
             raise Slow
-        if template:
-            with suppress(NotLocal):
-                text = template.render(conversation, options)
+        try:
+            text = template.render(conversation, options) if template else None
+        except NotLocal:
+            text = None
         text_bytes = len(text) if text else conversation.text_chars + len(fields.get("tools", b""))
-        estimate = 1 + text_bytes // _TOKEN_BYTES + _MEDIA_TOKENS * conversation.media_count
-        draft = Draft(conversation.home_key, options, text, estimate, conversation.media_count)
-        if markers and template and text and not conversation.media_count:
+        media_count = conversation.media_count
+        estimate = 1 + text_bytes // _TOKEN_BYTES + _MEDIA_TOKENS * media_count
+        draft = Draft(conversation.home_key, options, text, estimate, media_count, conversation)
+        if markers and template and text and not media_count:
             locator = Locator(template, conversation, options, data, text)
-            draft.marked_bytes = [_bytes_before(text, locator.chars(each)) for each in markers]
+            draft.marked_bytes = list(map(locator.offset, markers))
         return draft
 
     def _draft_completion(self, fields: Fields, seed: int, size_bytes: int) -> Draft:
@@ -155,7 +152,8 @@ class LocalReader:
         opening = prompt[: _HOME_CHARS if is_text else _HOME_TOKENS]
         home_key = xxh3_64_intdigest(msgspec.msgpack.encode(opening), seed)
         estimate = 1 + len(data) // _TOKEN_BYTES if is_text else len(prompt)
-        return Draft(home_key, options, prompt if options.suffix is None else None, estimate)
+        content = prompt.encode() if isinstance(prompt, str) else prompt
+        return Draft(home_key, options, content if options.suffix is None else None, estimate)
 
     def _limit_values(self, name: str, data: bytes) -> None:
         limit = request.value_limit(self._context_tokens)
@@ -164,12 +162,6 @@ class LocalReader:
                 f"This model's maximum context length is {self._context_tokens} tokens, but "
                 f"`{name}` holds more than {limit} commas and brackets alone."
             )
-
-
-def _bytes_before(text: str, chars: int | None) -> int | None:
-    if chars is None or text.isascii():
-        return chars
-    return len(text[:chars].encode(errors="surrogatepass"))
 
 
 def digest_tokens(tokens: Sequence[int], start: Digested, hurried: bool) -> Digested:

@@ -7,13 +7,13 @@ place is found by changing what comes next and rendering again, which holds unde
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
 from msgspec.json import encode
-from msgspec.structs import replace as replace_options
+from msgspec.structs import replace
+from stringzilla import find
 
 from warmroute.router.prompt import request
 from warmroute.router.prompt.messages import INSTRUCTION_ROLES, Conversation
@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 
 # Its first character is one that no real content is likely to begin with.
 _OTHER = "\N{OGHAM LETTER BEITH}WARMROUTE7OTHER"
+_OTHER_BYTES = _OTHER.encode()
 _OTHER_PART = {"type": "text", "text": _OTHER}
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _OTHER_TOOL = {
@@ -63,15 +64,15 @@ def _with_other_tool(tools: Sequence[_T], marker: Marker) -> list[Any]:
 
 
 class Locator:
-    """Finds markers in the `text` that `template` made of a chat."""
+    """Finds markers in the UTF-8 `text` that `template` made of a chat."""
 
     def __init__(
         self,
         template: Template,
         conversation: Conversation,
         options: ChatOptions,
-        data: bytes,
-        text: str,
+        data: Raw,
+        text: bytes,
     ) -> None:
         self._template = template
         self._conversation = conversation
@@ -80,12 +81,12 @@ class Locator:
         self._text = text
         self._items: list[Raw] = []
 
-    def chars(self, marker: Marker) -> int | None:
+    def offset(self, marker: Marker) -> int | None:
         """None if the template leaves out what follows the marker, or refuses the change."""
         with suppress(NotLocal):
             if marker.message == TOOLS:
                 tools = _with_other_tool(self._options.tools or (), marker)
-                return self._shared(self._conversation, replace_options(self._options, tools=tools))
+                return self._shared(self._conversation, replace(self._options, tools=tools))
             messages = self._conversation.messages
             sent = messages.__getitem__ if marker.part is None else self._sent
             change = _changed(marker, len(messages), sent)
@@ -106,7 +107,7 @@ class Locator:
                 other = self._template.render(
                     replace(conversation, messages=opening), self._options
                 )
-                before, found, _ = other.partition(_OTHER)
+                before, found, _ = other.partition(_OTHER_BYTES)
                 if found and self._text.startswith(before):
                     return len(before)
         whole = [*messages[:at], changed, *messages[at + 1 :]]
@@ -116,12 +117,12 @@ class Locator:
         options, text, render = self._options, self._text, self._template.render
         if not options.add_generation_prompt:
             return len(text)
-        closed = replace_options(options, add_generation_prompt=False)
+        closed = replace(options, add_generation_prompt=False)
         # What opens a reply is nearly always the same after one short message as after them all.
         with suppress(NotLocal):
             sample = self._parsed(_QUESTION)
-            without = render(sample, replace_options(closed, tools=None))
-            opening = render(sample, replace_options(options, tools=None)).removeprefix(without)
+            without = render(sample, replace(closed, tools=None))
+            opening = render(sample, replace(options, tools=None)).removeprefix(without)
             if text.endswith(opening):
                 return len(text) - len(opening)
         return shared_length(text, render(self._conversation, closed))
@@ -130,13 +131,16 @@ class Locator:
         other = self._template.render(conversation, options)
         if other == self._text:
             return None
-        before = other.partition(_OTHER)[0]
-        return len(before) if self._text.startswith(before) else shared_length(self._text, before)
+        end = find(other, _OTHER_BYTES)
+        before = memoryview(other)[: end if end >= 0 else None]
+        if self._text.startswith(before):
+            return len(before)
+        return shared_length(self._text, bytes(before))
 
     def _parsed(self, *sent: dict[str, Any]) -> Conversation:
         # Having a user spares the hashing of a home.
         conversation = Conversation(self._conversation.as_parts, home_key=0, has_user=True)
-        conversation.extend(Raw(encode(message)) for message in sent)
+        conversation.extend(encode(sent))
         return conversation
 
 

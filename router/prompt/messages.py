@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw, UnsetType
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from warmroute.router.prompt.prompt import PromptError
+from warmroute.router.prompt.prompt import PromptError, Shape
 from warmroute.router.prompt.request import ITEMS, decode
 from warmroute.router.prompt.sandbox import Printable
 
@@ -44,16 +43,15 @@ class _Sent(msgspec.Struct):
 
 
 _SENT = msgspec.json.Decoder(_Sent)
+_ALL_SENT = msgspec.json.Decoder(list[_Sent])
 
 
-@dataclass(slots=True)
-class Conversation:
+class Conversation(Shape):
     # Content is a list of parts, not a string.
     as_parts: bool
     # A hash of the messages up to and including the first user message.
     home_key: int
-    messages: list[Message] = field(default_factory=list)
-    text_chars: int = 0
+    messages: list[Message] = msgspec.field(default_factory=list)
     argument_chars: int = 0
     media_count: int = 0
     has_user: bool = False
@@ -62,43 +60,60 @@ class Conversation:
     unusual: bool = False
 
     @classmethod
-    def parse(cls, data: bytes, as_parts: bool, seed: int) -> "Conversation":
+    def parse(cls, data: bytes | Raw, as_parts: bool, seed: int) -> "Conversation":
         conversation = cls(as_parts, home_key=seed)
-        conversation.extend(decode(ITEMS, data, "messages"))
+        conversation.extend(data)
         if not conversation.messages:
             raise PromptError("`messages` is empty")
         return conversation
 
-    def extend(self, items: Iterable[Raw]) -> None:
-        for item in items:
-            name = f"messages[{len(self.messages)}]"
-            try:
-                self._add(decode(_SENT, item, name), name)
-            except RecursionError:
-                raise PromptError(f"`{name}` is nested too deeply") from None
+    def extend(self, data: bytes | Raw) -> None:
+        """Adds the messages of a JSON array."""
+        try:
+            sent: Iterable[_Sent] = _ALL_SENT.decode(data)
+        except (ValueError, RecursionError):
+            # Again one by one, to name the message at fault.
+            sent = (decode(_SENT, item, self._name) for item in decode(ITEMS, data, "messages"))
+        try:
+            self.hashes += b"".join([self._add(each) for each in sent])
+        except RecursionError:
+            raise PromptError(f"`{self._name}` is nested too deeply") from None
 
-    def _add(self, sent: _Sent, name: str) -> None:
+    @property
+    def _name(self) -> str:
+        """Of the message that is being added."""
+        return f"messages[{len(self.messages)}]"
+
+    def _add(self, sent: _Sent) -> bytes:
+        """Returns the message's hash."""
         role, content = sent.role, sent.content
         if role == "assistant" and not content and sent.refusal and isinstance(sent.refusal, str):
             content = sent.refusal
-        parts, media = self._parts([content] if isinstance(content, str) else content or [], name)
+        parts, media = self._parts([content] if isinstance(content, str) else content or [])
         if role == "system":
             parts = _without_billing_line(parts)
         if media:
             self.media_count += len(media)
             parts.insert(0, {"type": "text", "text": MEDIA_MARK})
-        text = "\n".join([part["text"] for part in parts if part["text"]])
+        text = parts[0]["text"] if len(parts) == 1 else "\n".join(filter(None, _texts(parts)))
         self.text_chars += len(text)
+        if role in INSTRUCTION_ROLES and self.system_count == len(self.messages):
+            self.system_count += 1
+            self.system_chars += len(text)
+            self.system_text = max(self.system_text, text, key=len)
+        # Not of the JSON itself: clients move cache markers, and with them the content's form.
+        said = xxh3_64_intdigest(text.encode())
+        if media:
+            said = xxh3_64_intdigest(msgspec.json.encode(media), said)
         if not self.has_user:
-            # Not the JSON itself: clients move cache markers, and with them the content's form.
-            self.home_key = xxh3_64_intdigest(msgspec.json.encode((text, media)), self.home_key)
+            self.home_key = xxh3_64_intdigest(said.to_bytes(8), self.home_key)
             self.has_user = role == "user"
 
         message: Message = {"role": role, "content": text}
         if self.as_parts:
             message["content"] = "\n".join(_texts(parts)) if role == "tool" else parts
         if role == "assistant":
-            message = self._with_assistant_fields(message, sent, name)
+            message = self._with_assistant_fields(message, sent)
         elif role == "tool" and sent.tool_call_id is not None:
             message["tool_call_id"] = sent.tool_call_id
         elif role == "developer":
@@ -109,10 +124,10 @@ class Conversation:
         if isinstance(sent.task, str):
             message["task"] = sent.task
         self.messages.append(message)
+        rest = role, sent.tool_calls or None, message.get("reasoning")
+        return xxh3_64_digest(msgspec.json.encode(rest), said)
 
-    def _parts(
-        self, content: Iterable[str | dict[str, Any]], name: str
-    ) -> tuple[list[Message], list[Any]]:
+    def _parts(self, content: Iterable[str | dict[str, Any]]) -> tuple[list[Message], list[Any]]:
         """The text parts, and what identifies each of the others."""
         parts, media = [], []
         for part in content:
@@ -121,7 +136,7 @@ class Conversation:
                 continue
             kind = part.get("type")
             if not isinstance(kind, str | None):
-                raise PromptError(f"`{name}` has a content part whose `type` is not a string")
+                raise PromptError(f"`{self._name}` has a content part whose `type` is not a string")
             if kind == "tool_reference":
                 self.unusual = True
             elif kind not in _TEXT_KEYS:
@@ -132,22 +147,22 @@ class Conversation:
                 parts.append({"type": "text", "text": text, **extra})
             else:
                 raise PromptError(
-                    f"`{name}` has a {kind} part without a `{_TEXT_KEYS[kind]}` string"
+                    f"`{self._name}` has a {kind} part without a `{_TEXT_KEYS[kind]}` string"
                 )
         return parts, media
 
-    def _with_assistant_fields(self, message: Message, sent: _Sent, name: str) -> Message:
+    def _with_assistant_fields(self, message: Message, sent: _Sent) -> Message:
         if sent.tool_calls:
             try:
                 message["tool_calls"] = [_tool_call(call) for call in sent.tool_calls]
             except (KeyError, TypeError):
                 raise PromptError(
-                    f"`{name}.tool_calls` must be a list of objects with an `id`, a `type` and a "
-                    "`function` that has a `name` and a string of `arguments`"
+                    f"`{self._name}.tool_calls` must be a list of objects with an `id`, a `type` "
+                    "and a `function` that has a `name` and a string of `arguments`"
                 ) from None
-            self.argument_chars += sum(
-                len(call["function"]["arguments"]) for call in sent.tool_calls
-            )
+            chars = sum(len(call["function"]["arguments"]) for call in sent.tool_calls)
+            self.argument_chars += chars
+            self.text_chars += chars
         reasoning = sent.reasoning_content if sent.reasoning is None else sent.reasoning
         if reasoning is None:
             return message

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from warmroute.router.prompt.encoder import HARD_TEXT
-from warmroute.router.prompt.engine import EngineRenderer
+from warmroute.router.prompt.engine import Engine, EngineRenderer
 from warmroute.router.prompt.model_files import ModelFiles
 from warmroute.router.prompt.prompt import Kind, NotLocal, PromptError
 from warmroute.router.prompt.request import as_fields
@@ -63,12 +63,12 @@ class Sample(NamedTuple):
     tokens: list[int]
 
 
-async def ask_for_samples(engine: EngineRenderer, url: str) -> list[Sample]:
+async def ask_for_samples(renderer: EngineRenderer, engine: Engine) -> list[Sample]:
     samples = []
     for kind, body in _PROBES:
         # Many templates refuse a system message or tools, and so do engines with no tool parser.
         with suppress(PromptError):
-            if rendered := await engine.render(url, kind, as_fields(body), media=False):
+            if rendered := await renderer.render(engine, kind, as_fields(body), media=False):
                 samples.append(Sample(kind, body, rendered.tokens))
     return samples
 

@@ -29,6 +29,19 @@ class Marker:
     name: str | None = None
 
 
+class Shape(msgspec.Struct, kw_only=True):
+    """What tells one turn of a chat from another. It is shared, and must not be changed."""
+
+    # 8 bytes for each message, whatever its model, its salt, and the form of its JSON.
+    hashes: bytes = b""
+    # Of all the messages' text and tool calls' arguments.
+    text_chars: int = 0
+    # The system and developer messages that open the chat, and the text of the longest.
+    system_count: int = 0
+    system_chars: int = 0
+    system_text: str = ""
+
+
 @dataclass(slots=True)
 class Prompt:
     token_count: int
@@ -43,6 +56,8 @@ class Prompt:
     marked_tokens: Sequence[int | None] = ()
     # None unless every token is known.
     content: Content | None = None
+    # None for a completion.
+    shape: Shape | None = None
 
 
 class PromptError(ValueError):

@@ -16,8 +16,8 @@ import aiohttp
 from warmroute.protos.digest import TOKEN_TYPECODE
 from warmroute.protos.heartbeat_pb2 import WorkerInfo
 from warmroute.router.prompt.content import Content
-from warmroute.router.prompt.digester import Digested
-from warmroute.router.prompt.engine import EngineRenderer, NoAnswer
+from warmroute.router.prompt.digester import Digested, nothing_digested
+from warmroute.router.prompt.engine import Engine, EngineRenderer, NoAnswer
 from warmroute.router.prompt.local import Draft, LocalReader, digest_tokens
 from warmroute.router.prompt.markers import ask_for_marked_tokens
 from warmroute.router.prompt.model_files import ModelFiles
@@ -40,12 +40,13 @@ class PromptReader:
         self, worker: WorkerInfo, session: aiohttp.ClientSession, chat_template: str | None
     ) -> None:
         self._worker = worker
-        self._engine = EngineRenderer(session, worker.models[0])
+        self._renderer = EngineRenderer(session, worker.models[0])
         self._settings = ChatSettings(chat_template)
         self._files: ModelFiles | None = None
         # The kinds of request whose local tokens were seen to equal the engine's.
         self._confirmed: Collection[Kind] = ()
-        self._check_at_s = math.inf
+        # Until an engine has been asked.
+        self._check_at_s = 0.0
 
     @classmethod
     async def open(
@@ -57,7 +58,7 @@ class PromptReader:
             reader._files = await asyncio.to_thread(ModelFiles.load, worker.model_source)
         except Exception as error:  # The hub's client has no one class for its failures.
             logger.warning("Cannot load the tokenizer of %s: %s", worker.model_source, error)
-        if not await reader._check(worker.url):
+        if not (worker.url and await reader._check(Engine(worker.url, worker.api_key))):
             await reader._load(reader._settings, [], uses_templates=True)
         return reader
 
@@ -74,23 +75,30 @@ class PromptReader:
         block_sizes: Collection[int],
         engine_url: str,
         markers: Sequence[Marker] = (),
+        api_key: str = "",
     ) -> Prompt:
-        """Raises PromptError only for a request that is malformed or past a stated limit."""
-        if time.monotonic() >= self._check_at_s:
-            await self._check(engine_url)
+        """`engine_url` is empty if there is no engine to ask.
+
+        Raises PromptError only for a request that is malformed or past a stated limit.
+        """
+        if engine_url and time.monotonic() >= self._check_at_s:
+            await self._check(Engine(engine_url, api_key))
         local, confirmed = self._local, kind in self._confirmed
-        start = Digested.empty(seed, block_sizes)
+        start = nothing_digested(seed, *block_sizes)
         draft = await _run(local.draft, kind, fields, seed, markers)
         try:
             done, marked = await _run(local.digest, draft, start)
         except NotLocal:
-            return await self._ask(kind, fields, draft, start, engine_url, markers)
-        if draft.media_count:
-            count = max(done.token_count + 1, self._estimate(draft))
-            return Prompt(count, done.digests, draft.home_key, exact=False)
-        exact = confirmed or isinstance(draft.content, list)
-        content = local.content(draft) if exact else None
-        return Prompt(done.token_count, done.digests, draft.home_key, exact, marked, content)
+            engine = Engine(engine_url, api_key)
+            prompt = await self._ask(kind, fields, draft, start, engine, markers)
+        else:
+            prompt = Prompt(done.token_count, done.digests, draft.home_key, False, marked)
+            if draft.media_count:
+                prompt.token_count = max(done.token_count + 1, self._estimate(draft))
+            elif confirmed or isinstance(draft.content, list):
+                prompt.exact, prompt.content = True, local.content(draft)
+        prompt.shape = draft.shape
+        return prompt
 
     async def _ask(
         self,
@@ -98,12 +106,13 @@ class PromptReader:
         fields: Fields,
         draft: Draft,
         start: Digested,
-        url: str,
+        engine: Engine,
         markers: Sequence[Marker],
     ) -> Prompt:
         rendered = None
-        with suppress(NoAnswer):
-            rendered = await self._engine.render(url, kind, fields, media=draft.media_count > 0)
+        if engine.url:
+            with suppress(NoAnswer):
+                rendered = await self._renderer.render(engine, kind, fields, draft.media_count > 0)
         if rendered is None:
             return Prompt(self._estimate(draft), start.digests, draft.home_key, exact=False)
         done = await _run(digest_tokens, rendered.tokens[: rendered.known_tokens], start)
@@ -113,7 +122,7 @@ class PromptReader:
 
         async def render(changed: Fields) -> list[int] | None:
             with suppress(NoAnswer, PromptError):
-                other = await self._engine.render(url, kind, changed, media=False)
+                other = await self._renderer.render(engine, kind, changed, media=False)
                 return other.tokens if other else None
             return None
 
@@ -128,20 +137,20 @@ class PromptReader:
         # An engine serves nothing longer, so a higher guess could only mislead the scheduler.
         return min(draft.estimated_tokens, self._worker.context_tokens)
 
-    async def _check(self, url: str) -> bool:
+    async def _check(self, engine: Engine) -> bool:
         """Learns how the engine renders. If it does not answer, a later request tries again."""
         self._check_at_s = math.inf
         checked = False
         try:
-            fingerprint = await self._engine.fingerprint(url)
-            samples = await ask_for_samples(self._engine, url)
+            fingerprint = await self._renderer.fingerprint(engine)
+            samples = await ask_for_samples(self._renderer, engine)
             if fingerprint:
                 await self._load(fingerprint.manifest.flags, samples, fingerprint.uses_templates)
             else:
                 await self._load(self._settings, samples, uses_templates=True)
             checked = True
         except NoAnswer as error:
-            logger.warning("Cannot compare tokens with %s yet: %s", url, error)
+            logger.warning("Cannot compare tokens with %s yet: %s", engine.url, error)
         finally:
             # Also if the request that came upon the check was cancelled.
             if not checked:

@@ -76,16 +76,17 @@ def decode(decoder: "msgspec.json.Decoder[T]", data: bytes | Raw, name: str) -> 
 
 def options(kind: type[OptionsT], fields: Fields) -> OptionsT:
     decoders = _OPTIONS[kind]
-    given = {
-        name: decode(decoders[name], fields[name], name) for name in fields if name in decoders
-    }
-    return kind(**given)
+    options = kind()
+    for name in fields:
+        if name in decoders:
+            setattr(options, name, decode(decoders[name], fields[name], name))
+    return options
 
 
-def required(fields: Fields, name: str) -> bytes:
+def required(fields: Fields, name: str) -> Raw:
     if name not in fields:
         raise PromptError(f"`{name}` is required")
-    return bytes(fields[name])
+    return fields[name]
 
 
 def as_fields(body: Mapping[str, Any]) -> Fields:
@@ -94,7 +95,7 @@ def as_fields(body: Mapping[str, Any]) -> Fields:
 
 def first_prompt(fields: Fields) -> bytes:
     """The JSON of a completion's prompt, or of the first in its batch."""
-    data = required(fields, "prompt")
+    data = bytes(required(fields, "prompt"))
     return bytes(decode(_BATCH, data, "prompt").first) if _OPENS_BATCH.match(data) else data
 
 

@@ -9,7 +9,7 @@ import msgspec
 
 from warmroute.router.prompt.content_format import takes_parts
 from warmroute.router.prompt.messages import Conversation, Message, developer_as_system
-from warmroute.router.prompt.prompt import NotLocal
+from warmroute.router.prompt.prompt import NotLocal, PromptError
 from warmroute.router.prompt.request import ChatOptions
 from warmroute.router.prompt.sandbox import SANDBOX
 
@@ -42,9 +42,8 @@ class Template:
             self._template = SANDBOX.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"chat template, line {error.lineno}: {error.message}") from None
-        # A plain dict is copied for each render far faster than Jinja's chain of maps.
-        self._template.globals = dict(self._template.globals)
-        self._named_tokens = named_tokens
+        self._defaults: dict[str, Any] = {**SANDBOX.globals, "tools": None, "documents": None}
+        self._defaults |= named_tokens | (settings.default_chat_template_kwargs or {})
         self._settings = settings
         self._knows_developer = any(f"{quote}developer{quote}" in source for quote in "'\"")
         form = settings.chat_template_content_format
@@ -52,7 +51,8 @@ class Template:
             takes_parts(SANDBOX.parse(source)) if form == "auto" else form != "string"
         )
 
-    def render(self, conversation: Conversation, options: ChatOptions) -> str:
+    def render(self, conversation: Conversation, options: ChatOptions) -> bytes:
+        """In UTF-8."""
         if conversation.unusual or options.chat_template is not None:
             raise NotLocal("only vLLM can render this kind of chat request")
         variables = self._variables(options)
@@ -76,25 +76,34 @@ class Template:
             effort = (self._settings.reasoning_effort_map or {}).get(effort, effort)
             asked["reasoning_effort"] = effort
             asked.setdefault("enable_thinking", effort != "none")
-        variables: dict[str, Any] = {"tools": None, "documents": None, **self._named_tokens}
-        variables |= self._settings.default_chat_template_kwargs or {}
+        variables = self._defaults.copy()
         hidden = (
             options.tool_choice == "none" and self._settings.exclude_tools_when_tool_choice_none
         )
         if options.tools and not hidden:
             variables["tools"] = options.tools
-        variables |= {name: value for name, value in asked.items() if value not in (None, "auto")}
+        for name, value in asked.items():
+            if value not in (None, "auto"):
+                variables[name] = value
         variables.pop("continue_final_message", None)
         return variables
 
-    def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+    def _render(self, messages: list[Message], variables: dict[str, Any]) -> bytes:
+        variables["messages"] = messages
         try:
-            pieces = self._template.generate(variables, messages=messages)
-            return "".join(_until_deadline(pieces) if len(messages) > _FEW_MESSAGES else pieces)
+            context = self._template.new_context(variables, shared=True)
+            pieces = self._template.root_render_func(context)
+            if len(messages) > _FEW_MESSAGES:
+                pieces = _until_deadline(pieces)
+            # Piece by piece, since most are ASCII, which is only copied. Joined as text, they would
+            # all be as wide as the widest character among them.
+            return b"".join(map(str.encode, pieces))
+        except UnicodeEncodeError:
+            raise PromptError("the prompt holds half of a UTF-16 surrogate pair") from None
         except Exception as error:  # A template is a program, and can fail as any program can.
             raise NotLocal(f"the chat template refused the request: {error}") from None
 
-    def _render_open_ended(self, messages: list[Message], variables: dict[str, Any]) -> str:
+    def _render_open_ended(self, messages: list[Message], variables: dict[str, Any]) -> bytes:
         content = messages[-1]["content"]
         if isinstance(content, str):
             said, content = content, content + _CONTINUE_MARK
@@ -103,11 +112,13 @@ class Template:
             content = [*content[:-1], content[-1] | {"text": said + _CONTINUE_MARK}]
         else:
             raise NotLocal("the final message has no text to continue")
-        text = self._render([*messages[:-1], messages[-1] | {"content": content}], variables)
+        text = self._render(
+            [*messages[:-1], messages[-1] | {"content": content}], variables
+        ).decode()
         before, mark, after = text.rpartition(_CONTINUE_MARK.strip())
         if not mark or said.strip() not in text:
             raise NotLocal("the chat template leaves out the message that is to be continued")
-        return before if after.startswith(" ") else before.rstrip()
+        return (before if after.startswith(" ") else before.rstrip()).encode()
 
 
 def _until_deadline(pieces: Iterator[str]) -> Iterator[str]:

@@ -34,22 +34,21 @@ class Tokenizer:
         files = ModelFiles.load(model_source)
         return cls(files, files.specs[0], ChatSettings(chat_template))
 
-    def template(self, options: ChatOptions) -> Template:
+    def template(self, options: ChatOptions) -> Template | None:
         name = "tool_use" if options.tools and "tool_use" in self._templates else "default"
-        if name not in self._templates:
-            raise NotLocal("the model has no chat template")
-        return self._templates[name]
+        return self._templates.get(name)
 
     def chat_text(self, body: Mapping[str, Any]) -> tuple[str, ChatOptions]:
         fields = request.as_fields(body)
         options = request.options(ChatOptions, fields)
         options.tools = parse_tools(fields)
-        template = self.template(options)
+        if (template := self.template(options)) is None:
+            raise NotLocal("the model has no chat template")
         data = request.required(fields, "messages")
         conversation = Conversation.parse(data, template.takes_parts, seed=0)
         if conversation.media_count:
             raise NotLocal("only text content is supported")
-        return template.render(conversation, options), options
+        return template.render(conversation, options).decode(), options
 
     def chat_tokens(self, body: Mapping[str, Any], context_tokens: int | None = None) -> list[int]:
         """The tokens that vLLM gives a chat request. Raises ValueError, naming the cause."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from warmroute.protos.heartbeat_pb2 import UNCERTAIN
 from warmroute.router import marks
@@ -22,6 +23,7 @@ from warmroute.router.fleet import Model
 from warmroute.router.metrics import Metrics
 from warmroute.router.outlet import Outlet
 from warmroute.router.pool import Call
+from warmroute.router.regions import RegionFailed
 from warmroute.router.relay import Relay, WorkerFailed
 from warmroute.router.resume.resumption import resume
 from warmroute.router.resume.sequel import NoSequel
@@ -29,6 +31,10 @@ from warmroute.router.resume.splice import Diverged, Splice
 from warmroute.router.resume.transcript import Transcript
 from warmroute.router.store import Tally
 from warmroute.router.tenants import Tenant
+
+if TYPE_CHECKING:
+    from warmroute.router.regions.regions import Regions
+    from warmroute.router.regions.trip import Trip
 
 # A request that itself brings engines down must not be offered to the whole fleet.
 MAX_ATTEMPTS = 3
@@ -49,6 +55,7 @@ class Exchange:
     reply: Reply
     outlet: Outlet
     arrived_s: float
+    regions: "Regions | None" = None
 
     # The one that began the reply, its region, and what became of each marker in it.
     placement: Placement = field(init=False)
@@ -77,7 +84,7 @@ class Exchange:
         try:
             try:
                 rest = await self._attempt(job, self.request)
-            except WorkerFailed as failure:
+            except (WorkerFailed, RegionFailed) as failure:
                 rest = await self._recover(job, failure)
             counted = self._reply_usage or Usage(job.prompt_tokens, None, self._reads)
             spent = self.usage = usage = marks.as_reported(counted, self.placement)
@@ -107,6 +114,8 @@ class Exchange:
             if isinstance(failure, WorkerFailed):
                 job, error = replace(job, avoid=job.avoid | {failure.worker}), failure.error
                 attempts += failure.reached
+            elif isinstance(failure, RegionFailed):
+                job, error = replace(job, regions=job.regions - {failure.region}), failure.error
             else:
                 heals = False
             if attempts == MAX_ATTEMPTS:
@@ -115,7 +124,7 @@ class Exchange:
                 if self._said is None:
                     return await self._attempt(job, self.request, error)
                 return await self._continue(job, self._said, heals, error)
-            except (WorkerFailed, Diverged) as again:
+            except (WorkerFailed, RegionFailed, Diverged) as again:
                 failure = again
 
     async def _continue(self, job: Job, said: Transcript, heals: bool, error: ApiError) -> bytes:
@@ -152,6 +161,8 @@ class Exchange:
                 if self._reserved_tokens is None:
                     new_tokens = job.prompt_tokens - decision.predicted_cached_tokens
                     self._reserved_tokens = self.tenant.reserve(new_tokens)
+                if isinstance(decision, Forward):
+                    return await self._forward(standing, decision, request)
                 try:
                     return await self._call(standing, decision, request)
                 except WorkerFailed as failure:
@@ -190,6 +201,27 @@ class Exchange:
             self.metrics.count_usage(pool.name, placement.worker, predicted_tokens, usage)
         return rest
 
+    async def _forward(self, standing: Standing, forward: Forward, request: Request) -> bytes:
+        """The other region keeps the workers' metrics, and retries among its own."""
+        assert self.regions
+        pool, adapter = self.model
+        async with self.regions.trip(forward, self.tenant, request, adapter or pool.name) as trip:
+            if self._said is None:
+                self.placement, self.served_in = trip.placement, forward.region
+                self.fates, self.marked_tokens = trip.fates, trip.marked_tokens
+                self.outlet.headers = list(trip.headers)
+                self.reply.finding = trip.placement.finding or forward.finding
+            if not request.streams:
+                whole = await trip.read_all()
+                self._reply_usage = self._call_usage = read_usage(whole)
+                return whole
+            try:
+                return await self._stream(standing, forward, None, trip)
+            except EOFError:
+                message = f"The region {forward.region} broke off its reply."
+                error = ApiError(502, message, code="region_lost")
+                raise RegionFailed(forward.region, error) from None
+
     def _announce(self, placement: Placement, block_size: int) -> None:
         self.placement, self.served_in = placement, self.region
         self.outlet.headers = headers = [
@@ -214,7 +246,11 @@ class Exchange:
         return EventStream(self.reply.keeps_usage, reported)
 
     async def _stream(
-        self, standing: Standing, decision: Placement | Forward, call: Call, source: Connection
+        self,
+        standing: Standing,
+        decision: Placement | Forward,
+        call: Call | None,
+        source: "Connection | Trip",
     ) -> bytes:
         stream, splice = self._event_stream(), self._splice
         read: Callable[[], Awaitable[bytes]] = source.read
@@ -227,7 +263,7 @@ class Exchange:
         while data := await read():
             if not (events := feed(data)):
                 continue
-            if events[0] != _COMMENT:
+            if call and events[0] != _COMMENT:
                 call.silent_ticks = 0
             self._reads += 1
             if has_begun:
@@ -252,7 +288,7 @@ class Exchange:
         self._call_usage = splice.engine_usage if splice else stream.usage
         # Reading to the end keeps the connection for the next request.
         if not splice:
-            with suppress(ConnectionError):
+            with suppress(ConnectionError, RegionFailed):
                 await source.read_all()
         return events
 

@@ -31,7 +31,7 @@ async def resume(
     said.catch_up()
     if said.obstacle:
         raise NoSequel(said.obstacle)
-    contexts = [view.info.context_tokens for view in pool.workers.values()]
+    contexts = [info.context_tokens for info in pool.infos()]
     sequel = await plan(request, said.text, read, contexts, heals and not said.finished)
     if said.finished:
         sequel.request = None

@@ -92,10 +92,16 @@ class Gateway:
             # Nothing is known to be cached, so any home will do.
             tokens = min(request.estimated_tokens, pool.context_tokens)
             return Prompt(tokens, no_digests, getrandbits(64), exact=False)
-        url = pool.any_worker().url
+        worker = pool.any_worker()
         try:
             prompt = await self.reader(model).read(
-                request.kind, request.fields, seed, pool.block_sizes, url, request.markers
+                request.kind,
+                request.fields,
+                seed,
+                pool.block_sizes,
+                worker.url,
+                request.markers,
+                worker.api_key,
             )
         except PromptError as error:
             raise ApiError(400, str(error)) from None

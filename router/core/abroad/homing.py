@@ -4,17 +4,16 @@ from collections.abc import Sequence
 
 from cachetools import LRUCache
 
-from warmroute.router.core.abroad.prices import K
 from warmroute.router.core.cost import Costs
 from warmroute.router.core.errands import Errands, Wish, patience_s
 from warmroute.router.core.rates import Rates
+from warmroute.router.core.rebalancer import _SPARE_PRICE as SPARE_PRICE
 from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
 
 _REMEMBERED = 16_384
 # A visit of fewer turns than this is never a move.
 _LEAST_TRIPS = 3
-_SPARE_PRICE = K("SPARE", 0.08)
 
 
 class Homing:
@@ -24,11 +23,11 @@ class Homing:
         self._trips: LRUCache[int, tuple[int, float]] = LRUCache(_REMEMBERED)
 
     def note(
-        self, ticket: Ticket, views: Sequence[WorkerView], tokens: int, lost_s: float, now_s: float
+        self, ticket: Ticket, views: Sequence[WorkerView], lost_s: float, now_s: float
     ) -> None:
-        """A job has gone where its first `tokens` are, and would be `lost_s` sooner were they here.
+        """A job has gone where its prefix is, and would be `lost_s` sooner were that here.
 
-        They are computed here, in spare time, once the trips have cost as much as that will.
+        One of `views` computes it, in spare time, once the trips have cost as much as that will.
         """
         job, key = ticket.job, ticket.missing
         if key is None or job.content is None:
@@ -48,5 +47,5 @@ class Homing:
         digests = wish.digests(view)
         held = view.match(digests)
         saving, turnover_s = self._costs.evicted(view, digests, len(digests) - held, now_s)
-        spare_work = _SPARE_PRICE * (1 + view.in_flight) * view.quote(wish.job, held)[1]
+        spare_work = SPARE_PRICE * (1 + view.in_flight) * view.quote(wish.job, held)[1]
         return (spare_work + saving * turnover_s) * view.token_s

@@ -1,6 +1,5 @@
 """What one more job would cost in a region, by its work. Regions compare themselves on this."""
 
-import os
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from heapq import nsmallest
@@ -17,8 +16,6 @@ WORKS = [256 * 4**step for step in range(6)]
 _SAMPLED = 6
 # While a worker's jobs stay the same, its costs change only as its cache grows older.
 _KEPT_S = 2.0
-K = lambda n, d: float(os.environ.get("K_" + n, d))
-_AGE, _QUEUE, _ROOM = K("AGE", 1), K("QUEUE", 1), K("ROOM", 1)
 
 
 def price_s(prices_s: Sequence[float], work: float) -> float:
@@ -51,7 +48,7 @@ class Prices:
             queued_s = shared_work(work, (t.work for t in waiting)) * self._rates.pace.token_s
             # Jobs also wait for memory, which only their waiting shows.
             waited_s = sum(now_s - t.arrived_s for t in waiting if t.work <= 2 * work)
-            prices_s[index] += (_QUEUE * queued_s + _AGE * waited_s) / len(views)
+            prices_s[index] += (queued_s + waited_s) / len(views)
         return prices_s
 
     def _offer_s(self, view: WorkerView, now_s: float) -> list[float]:
@@ -68,4 +65,4 @@ class Prices:
         tokens = int(2 * work / (1 + (1 + 2 * self._rates.attention * work) ** 0.5))
         ticket = Ticket(Job(tokens, {}, 0), now_s, held={view: 0}, work=work)
         room_s = self._costs.room_s(ticket, view, 0, work, 0, now_s)[0]
-        return self._costs.running_s(ticket, view, work, now_s) + _ROOM * room_s
+        return self._costs.running_s(ticket, view, work, now_s) + room_s

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from itertools import islice
 from math import inf
 
+from xxhash import xxh3_64_intdigest
+
 from warmroute.protos.heartbeat_pb2 import BLIND, Heartbeat
 from warmroute.protos.summary_pb2 import Summary
 from warmroute.router.core.abroad.homing import Homing
 from warmroute.router.core.abroad.landmarks import SUMMARY_S, Landmarks, Summaries
-from warmroute.router.core.abroad.prices import K, Prices, price_s
+from warmroute.router.core.abroad.prices import Prices, price_s
 from warmroute.router.core.abroad.region import Region
 from warmroute.router.core.cost import Weights
 from warmroute.router.core.job import Decision, Forward, Job, QueueLimits, Refusal, Upkeep
@@ -22,7 +24,7 @@ from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
 
 # A conversation that is sent away pays for the trip on its later turns too.
-_TRIPS = K("TRIPS", 2)
+_TRIPS = 2
 # How many waiting jobs are weighed again at a time, and how many count towards a price.
 _REVIEWED = 64
 _PRICED = 512
@@ -140,13 +142,17 @@ class RegionScheduler(Scheduler):
         )
 
     def _best_offer(self, job: Job, now_s: float) -> _Offer | None:
+        regions = [region for region in self.regions.values() if region.serves(job, now_s)]
+        home = None
+        if regions and not job.digests:
+            # Where the prompt cannot be read, its home most likely holds most of it.
+            home = max(regions, key=lambda r: xxh3_64_intdigest(r.name.encode(), job.home_key))
         offers = []
-        for region in self.regions.values():
-            if region.serves(job, now_s):
-                cached_tokens = region.cached_tokens(job)
-                work = self.rates.work(cached_tokens, job.prompt_tokens)
-                cost_s = region.price_s(work) + _TRIPS * region.trip_s(job)
-                offers.append(_Offer(cost_s, region, cached_tokens, work))
+        for region in regions:
+            cached_tokens = region.cached_tokens(job)
+            work = self.rates.work(cached_tokens, job.prompt_tokens) / (4 if region is home else 1)
+            cost_s = region.price_s(work) + _TRIPS * region.trip_s(job)
+            offers.append(_Offer(cost_s, region, cached_tokens, work))
         return min(offers, key=lambda offer: offer.cost_s, default=None)
 
     def _review(self, tickets: Iterable[Ticket], prices_s: Sequence[float], now_s: float) -> None:
@@ -161,7 +167,7 @@ class RegionScheduler(Scheduler):
                     trip_s = offer.region.trip_s(ticket.job)
                     lost_s = offer.region.price_s(offer.work) - price_s(prices_s, offer.work)
                     views = self._destinations(ticket)
-                    self._homing.note(ticket, views, 0, min(lost_s, 0) + trip_s, now_s)
+                    self._homing.note(ticket, views, min(lost_s, 0) + trip_s, now_s)
                 return
 
     def _destinations(self, ticket: Ticket) -> list[WorkerView]:

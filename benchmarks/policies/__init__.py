@@ -65,7 +65,7 @@ POLICIES = {
     "lmetric": Entry(peers.LMetric),
     "kubeai": Entry(peers.KubeAi),
     "gorgo": Entry(peers.Gorgo),
-    "gorgo-tuned": Entry(partial(peers.Gorgo, queue_weight=0.3)),
+    "gorgo-tuned": Entry(partial(peers.Gorgo, queue_weight=0.3, trip_weight=3100)),
     "vllm-router-tuned": Entry(partial(peers.VllmRouter, holder_share=0.6)),
     "smg-tuned": Entry(
         partial(peers.Smg, holder_share=0.6, overload_protection=False, events=True)

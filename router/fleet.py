@@ -1,22 +1,33 @@
 """The router's view of its fleet: which agents it follows, and which models they serve."""
 
 import asyncio
-from collections.abc import Collection, Coroutine, Mapping
+from collections.abc import Collection, Coroutine, Mapping, Sequence
+from time import monotonic
 from typing import Any, NamedTuple
 
 import aiohttp
 
 from warmroute.protos.heartbeat_pb2 import Heartbeat, WorkerInfo
+from warmroute.protos.trust import PRIVATE, Trust
+from warmroute.router.checkups import keep_checking
 from warmroute.router.connections import MAX_IDLE_S
 from warmroute.router.core.job import Errand, QueueLimits, Upkeep
 from warmroute.router.core.residency import StreamGap
+from warmroute.router.dispatcher import Leader, Witness
 from warmroute.router.errands import run_errand
 from warmroute.router.errors import ApiError
 from warmroute.router.link import Link, NameTaken
 from warmroute.router.pool import Pool
+from warmroute.router.team import Team
 
 # One timer serves every link and call, so neither heartbeats nor chunks have to set one.
 TICK_S = 0.5
+# How long requests wait in a new router: for the list of agents, for a model to be ready, and once
+# one is, for the rest of the agents.
+_LISTING_S = 2.0
+_JOINING_S = 10.0
+_STRAGGLING_S = 0.5
+_JOINING_POLL_S = 0.005
 
 
 class Model(NamedTuple):
@@ -28,8 +39,17 @@ class Model(NamedTuple):
 
 class Fleet:
     def __init__(
-        self, limits: QueueLimits, upkeep: Upkeep, chat_templates: Mapping[str, str]
+        self,
+        limits: QueueLimits,
+        upkeep: Upkeep,
+        chat_templates: Mapping[str, str],
+        trust: Trust = PRIVATE,
     ) -> None:
+        self.team = Team(trust)
+        self.witnesses: list[Witness] = []
+        # While another router leads, the agents that it follows. Their drains are not over.
+        self.leaders_agents: Collection[str] = ()
+        self._leader: Leader | None = None
         self.pools: dict[str, Pool] = {}
         # By every name that a client may use: base models, their aliases, and adapters.
         self.models: dict[str, Model] = {}
@@ -38,6 +58,7 @@ class Fleet:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=MAX_IDLE_S),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
+        self._trust = trust
         self._limits = limits
         self._upkeep = upkeep
         self._chat_templates = chat_templates
@@ -46,22 +67,77 @@ class Fleet:
         # While a worker is replaced, two agents announce it, and the newer one counts.
         self._announced: dict[Link, tuple[Pool, str]] = {}
         self._speakers: dict[tuple[Pool, str], Link] = {}
+        # The links that have neither given a snapshot nor failed. None until agents are listed.
+        self._unheard: set[Link] | None = None
+        self._joining_since_s: float | None = monotonic()
+        self._openings: dict[Pool, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._spawn(self._tick())
 
     @property
     def ready(self) -> bool:
-        return any(pool.ready for pool in self.pools.values())
+        return any(pool.ready and pool.workers for pool in self.pools.values())
+
+    @property
+    def agents(self) -> list[str]:
+        return list(self._links)
+
+    @property
+    def joining(self) -> bool:
+        """Whether a request had better wait, since what it needs is about to be ready."""
+        if self._joining_since_s is None:
+            return False
+        waited_s = monotonic() - self._joining_since_s
+        if self._unheard is None:
+            joining = waited_s < _LISTING_S and not self.pools
+        elif any(not (pool.reader or pool.problem) for pool in self.pools.values()):
+            joining = waited_s < _JOINING_S
+        else:
+            joining = bool(self._unheard) and waited_s < (
+                _STRAGGLING_S if self.ready else _JOINING_S
+            )
+        if not joining:
+            self._joining_since_s = None
+        return joining
+
+    async def joined(self) -> None:
+        while self.joining:
+            await asyncio.sleep(_JOINING_POLL_S)
 
     def set_agents(self, addresses: Collection[str]) -> None:
+        unheard = self._unheard = self._unheard or set()
         for address, (link, task) in list(self._links.items()):
             if link.leaving and address in addresses:
                 # It is staying after all. A new link undoes whatever the drain has done.
                 self._drop(link, task)
             link.leaving = address not in addresses
         for address in set(addresses) - self._links.keys():
-            link = Link(address, self._on_heartbeat, self._on_loss)
+            link = Link(address, self._on_heartbeat, self._on_loss, self._trust, self._links)
             self._links[address] = link, self._spawn(link.run())
+            unheard.add(link)
+        if unheard and not self.ready:
+            self._joining_since_s = monotonic()
+
+    def offer(self, region: str, infos: Sequence[WorkerInfo]) -> None:
+        """Another region serves these models."""
+        for info in infos:
+            self._pool_of(info).offers[region] = info
+        self._list_models()
+
+    def introduce(self, pool: Pool, worker: WorkerInfo) -> None:
+        """The leader has placed a job on a worker whose own word has not come yet."""
+        pool.dispatcher.observe(worker.name, Heartbeat(snapshot=True, worker=worker))
+        self._list_models()
+
+    def lead(self) -> None:
+        self._leader = None
+        for pool in self.pools.values():
+            pool.dispatcher.lead()
+
+    def follow(self, leader: Leader | None) -> None:
+        self._leader = leader
+        for pool in self.pools.values():
+            pool.dispatcher.follow(leader)
 
     def find(self, name: str | None) -> Model:
         if name in self.models:
@@ -76,6 +152,7 @@ class Fleet:
         return self.models[next(iter(self.pools))]
 
     async def close(self) -> None:
+        await self.team.close()
         for pool in self.pools.values():
             pool.dispatcher.close()
         for task in self._tasks:
@@ -112,10 +189,12 @@ class Fleet:
                 self._drop(link, task)
                 continue
             pool, name = worker
-            if pool.workers[name].drained or not pool.workers[name].usable:
+            view, leads = pool.workers[name], self.team.leads
+            drained = view.drained if leads else link.address not in self.leaders_agents
+            if drained or not view.usable:
                 pool.departed.add(name)
                 self._drop(link, task)
-            else:
+            elif leads:
                 draining.setdefault(pool, []).append(name)
         for pool, names in draining.items():
             pool.dispatcher.drain(names)
@@ -130,6 +209,7 @@ class Fleet:
 
     def _on_heartbeat(self, link: Link, heartbeat: Heartbeat) -> None:
         if heartbeat.snapshot:
+            self._note_heard(link)
             worker = self._pool_of(heartbeat.worker), heartbeat.worker.name
             speaker = self._speakers.get(worker, link)
             if speaker is not link and speaker.leaving:
@@ -147,7 +227,12 @@ class Fleet:
             if heartbeat.HasField("worker"):
                 self._list_models()
 
+    def _note_heard(self, link: Link) -> None:
+        if self._unheard:
+            self._unheard.discard(link)
+
     def _on_loss(self, link: Link) -> None:
+        self._note_heard(link)
         worker = self._announced.pop(link, None)
         if worker is not None and self._speakers.get(worker) is link:
             del self._speakers[worker]
@@ -158,20 +243,30 @@ class Fleet:
 
     def _pool_of(self, worker: WorkerInfo) -> Pool:
         name = worker.models[0]
-        if name not in self.pools:
-            names = (*worker.models, worker.model_source)
-            template = next(filter(None, map(self._chat_templates.get, names)), None)
-            self.pools[name] = Pool(name, self._limits, self._upkeep, self._start_errand)
-            self._spawn(self.pools[name].open_reader(self._session, template))
-        return self.pools[name]
+        pool = self.pools.get(name)
+        if pool is None:
+            pool = Pool(name, self._limits, self._upkeep, self._start_errand, self.witnesses)
+            self.pools[name] = pool
+            self._spawn(keep_checking(pool))
+            if not self.team.leads:
+                pool.dispatcher.follow(self._leader)
+        elif pool.workers or not worker.url:
+            return pool
+        else:
+            # Other regions' offers made the pool, so its reader had no engine to compare with.
+            self._openings[pool].cancel()
+        names = (*worker.models, worker.model_source)
+        template = next(filter(None, map(self._chat_templates.get, names)), None)
+        self._openings[pool] = self._spawn(pool.open_reader(self._session, template))
+        return pool
 
     def _list_models(self) -> None:
         """Lost workers' names stay listed, so that an outage is a 503 to retry and not a 404."""
         self.models = {name: Model(pool, None) for name, pool in self.pools.items()}
         for pool in self.pools.values():
             pool.describe()
-            for view in pool.workers.values():
-                for alias in view.info.models:
+            for info in pool.infos():
+                for alias in info.models:
                     self.models.setdefault(alias, Model(pool, None))
-                for adapter in view.info.adapters:
+                for adapter in info.adapters:
                     self.models.setdefault(adapter, Model(pool, adapter))

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +13,7 @@ from warmroute.protos.heartbeat_pb2 import WorkerInfo
 from warmroute.router.connections import Connections
 from warmroute.router.core.job import Errand, QueueLimits, Upkeep
 from warmroute.router.core.view import WorkerView
-from warmroute.router.dispatcher import Dispatcher
+from warmroute.router.dispatcher import Dispatcher, Witness
 from warmroute.router.prompt import PromptReader
 
 logger = logging.getLogger(__name__)
@@ -49,12 +49,15 @@ class Pool:
         limits: QueueLimits,
         upkeep: Upkeep,
         start_errand: Callable[["Pool", Errand], None],
+        witnesses: Sequence[Witness],
     ) -> None:
         self.name = name
-        self.dispatcher = Dispatcher(limits, upkeep, partial(start_errand, self))
+        self.dispatcher = Dispatcher(name, limits, upkeep, partial(start_errand, self), witnesses)
         self.workers = self.dispatcher.scheduler.workers
         # The workers that were drained and taken away, and so are not down.
         self.departed: set[str] = set()
+        # By region, what each other region that serves this model says of it.
+        self.offers: dict[str, WorkerInfo] = {}
         # By reason and outcome.
         self.errands: dict[tuple[str, str], ErrandTally] = defaultdict(ErrandTally)
         self.calls: set[Call] = set()
@@ -67,29 +70,40 @@ class Pool:
 
     @property
     def ready(self) -> bool:
-        return self.reader is not None and any(self.usable())
+        served_abroad = bool(self.offers) and not self.workers
+        return self.reader is not None and (any(self.usable()) or served_abroad)
 
     def present(self) -> Iterator[WorkerView]:
         return (view for name, view in self.workers.items() if name not in self.departed)
 
     def usable(self) -> Iterator[WorkerView]:
-        return (view for view in self.workers.values() if view.usable and not view.handed_over)
+        """As in the scheduler, ejected workers count when there is no other."""
+        views = [view for view in self.workers.values() if view.usable and not view.handed_over]
+        return iter([view for view in views if not view.ejected] or views)
+
+    def infos(self) -> list[WorkerInfo]:
+        return [*(view.info for view in self.workers.values()), *self.offers.values()]
 
     def any_worker(self) -> WorkerInfo:
         """A live worker if there is one, and one that will stay."""
-        staying = next((view for view in self.usable() if not view.draining), None)
-        return (staying or next(self.usable(), None) or next(iter(self.workers.values()))).info
+        for view in self.workers.values():
+            if view.usable and not (view.draining or view.ejected):
+                return view.info
+        return next((view.info for view in self.usable()), None) or self.infos()[0]
 
     def describe(self) -> None:
         """Called when a worker joins or changes."""
-        self.block_sizes = frozenset(view.info.block_size for view in self.workers.values())
-        self.context_tokens = max(view.info.context_tokens for view in self.workers.values())
+        self.block_sizes = frozenset(info.block_size for info in self.infos())
+        own = [view.info for view in self.workers.values()]
+        self.context_tokens = max(info.context_tokens for info in own or self.offers.values())
 
     async def open_reader(self, session: aiohttp.ClientSession, chat_template: str | None) -> None:
-        while self.reader is None:
+        """A reader that is already there serves until the new one is open."""
+        while True:
             try:
                 self.reader = await PromptReader.open(self.any_worker(), session, chat_template)
                 self.problem = None
+                return
             except Exception as error:
                 self.problem = f"{type(error).__name__}: {error}"
                 logger.warning("Cannot read prompts for %s yet: %s", self.name, self.problem)
@@ -100,7 +114,7 @@ class Pool:
         end these calls."""
         for call in self.calls:
             view = self.workers[call.worker.name]
-            if view.usable and view.info.url == call.worker.url:
+            if view.usable and not view.ejected and view.info.url == call.worker.url:
                 call.silent_ticks = 0
                 continue
             call.silent_ticks += 1

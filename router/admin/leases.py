@@ -45,7 +45,7 @@ async def _end(visit: Visit) -> None:
     wanted = visit.parameters["lease"]
     for lease_id, pool, lease in _by_id(visit.gateway.fleet, monotonic()):
         if lease_id == wanted:
-            pool.dispatcher.scheduler.end_lease(lease.key)
+            pool.dispatcher.end_lease(lease.key)
             await visit.respond({"ended": lease_id})
             return
     raise ApiError(404, f"There is no lease {wanted}. It may have expired.")

@@ -99,6 +99,7 @@ async def _prewarm(find: Finder, tenants: Tenants, visit: Visit) -> None:
     if tenant is None:
         problem = f"There is no tenant {options.tenant}" if "tenant" in visit.query else None
         raise ApiError(400, f"{problem or 'Name the tenant: each has a cache of its own'}.")
+    tenants.check_region(tenant)
     path = visit.parameters["path"]
     for route, parameters in find(path, visit.headers):
         if route.method == "POST":

@@ -64,6 +64,10 @@ class Keeper:
         for lease in self._leases:
             wake_at_s = min(wake_at_s, lease.expires_s)
             if _is_kept(lease):
+                if lease.unranked and self._errands.may_touch(lease.view, now_s):
+                    lease.unranked = False
+                    touch = Wish(lease.job, lease.tokens, "touch")
+                    self._errands.send(touch, lease.view, len(lease.digests), now_s)
                 continue
             if lease.yields(now_s) and lease.view.usable and not lease.view.draining:
                 self._leases.displace(lease)

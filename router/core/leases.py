@@ -40,6 +40,8 @@ class Lease:
     wish: Wish | None = None
     tries: int = 0
     rewarm_at_s: float = 0.0
+    # Another scheduler granted it, so its place in the order of eviction is unknown until a touch.
+    unranked: bool = False
 
     @property
     def tenant(self) -> str:
@@ -144,6 +146,11 @@ class Leases:
         here = [len(lease.digests) for lease in own + granted if lease in self.on(view)]
         view.count_leased(ticket, max(here, default=0))
         return [Mark(lease.tokens, lease.lifetime_s, lease.name) for lease in granted]
+
+    def restore(self, lease: Lease) -> None:
+        """Take over another scheduler's lease, on its worker or on any that has room."""
+        lease.unranked = True
+        self._rehouse(lease, (lease.view, *self._views))
 
     def end(self, key: str | int) -> None:
         if lease := self._by_key.get(key):

@@ -132,7 +132,7 @@ class Rebalancer:
 
     def _candidates(self, job: Job) -> list[WorkerView]:
         """A prefix's first homes, and the workers with the most unused room."""
-        homes = list(self._homes(job))
+        homes = list(islice(self._homes(job), 4 * _HOMES))
         emptiest = sorted(homes[_HOMES:], key=lambda v: v.resident_blocks - v.capacity_blocks)
         return homes[:_HOMES] + emptiest[:2]
 

@@ -1,7 +1,7 @@
 """Which tenant a request belongs to, and whether it may make admin calls."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
@@ -13,6 +13,8 @@ from warmroute.router.tenants.tenant import Count, Tenant, TenantSettings
 
 # The one tenant of a fleet without keys.
 DEFAULT_TENANT = "default"
+# Set in the scope of an admin call that another router has checked. No client can set it.
+VOUCHED = "warmroute.vouched"
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,12 @@ class TenantsSettings:
     # Routers that share engines must share this too, or they will not find each other's prefixes.
     secret: str = field(default_factory=secrets.token_hex, repr=False)
     admin_key: str | None = field(default=None, repr=False)
+    region: str = "local"
 
 
 class Tenants:
     def __init__(self, settings: TenantsSettings, count: Count) -> None:
+        self._region = settings.region
         self._pepper = secrets.token_bytes(32)
         self._by_name: dict[str, Tenant] = {}
         self._by_print: dict[bytes, Tenant] = {}
@@ -38,6 +42,9 @@ class Tenants:
             self._anyone = Tenant(TenantSettings(DEFAULT_TENANT), None, count)
             self._by_name[DEFAULT_TENANT] = self._anyone
         self._admin_print = self._print(settings.admin_key.encode()) if settings.admin_key else None
+
+    def __iter__(self) -> Iterator[Tenant]:
+        return iter(self._by_name.values())
 
     def named(self, name: str) -> Tenant | None:
         return self._by_name.get(name)
@@ -63,10 +70,22 @@ class Tenants:
             raise _unknown("The request has the API keys of more than one tenant.")
         if not found:
             raise _unknown("The API key is not valid.")
-        return found.pop()
+        tenant = found.pop()
+        self.check_region(tenant)
+        return tenant
+
+    def check_region(self, tenant: Tenant) -> None:
+        if not tenant.allows(self._region):
+            allowed = ", ".join(sorted(tenant.regions or ()))
+            message = f"This key's tenant may be served only in the regions {allowed}"
+            raise ApiError(
+                403, f"{message}, and this is {self._region}.", code="region_not_allowed"
+            )
 
     def check_admin(self, scope: Scope) -> None:
         """Raises ApiError unless the request may see and steer the whole fleet."""
+        if VOUCHED in scope:
+            return
         headers = dict(scope["headers"])
         if caller.is_cross_site(headers):
             raise _forbidden("Admin calls cannot be made from another site's page.")

@@ -21,6 +21,13 @@ class Allowance:
         self._refill(now_s)
         self._level = min(self._level - amount, self.per_minute)
 
+    def level(self, now_s: float) -> float:
+        self._refill(now_s)
+        return self._level
+
+    def lower_to(self, level: float, now_s: float) -> None:
+        self._level = min(self.level(now_s), level)
+
     def _refill(self, now_s: float) -> None:
         earned = (now_s - self._at_s) * self.per_minute / 60
         self._level = min(self._level + earned, self.per_minute)

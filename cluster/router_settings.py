@@ -19,6 +19,7 @@ def router_settings(config: Config, chat_templates: Mapping[str, str]) -> Router
         min_lease_tokens=config.min_lease_tokens,
         tenants=tenants_settings(config),
         store=StoreSettings(config.store, config.keep_responses_days * 86400),
+        trust=config.trust,
     )
 
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from warmroute.protos.trust import PRIVATE, Trust
 from warmroute.router.admin import leases, prewarm, workers
 from warmroute.router.asgi import Receive, Scope, Send, read_body, respond
 from warmroute.router.core.job import QueueLimits, Upkeep
@@ -19,6 +20,8 @@ from warmroute.router.metrics import Metrics
 from warmroute.router.routes import Route, Routes, Visit
 from warmroute.router.status import fleet_status
 from warmroute.router.store import Store, StoreSettings
+from warmroute.router.team import TeamSettings
+from warmroute.router.team.member import Member
 from warmroute.router.tenants import Tenants, TenantsSettings
 from warmroute.router.trace import read_trace
 from warmroute.router.upkeep_metrics import UpkeepMetrics
@@ -38,6 +41,9 @@ class RouterSettings:
     min_lease_tokens: int = 512
     tenants: TenantsSettings = field(default_factory=TenantsSettings)
     store: StoreSettings = field(default_factory=StoreSettings)
+    trust: Trust = PRIVATE
+    # None for a region's only router.
+    team: TeamSettings | None = None
 
 
 def _error_body_for(path: str, headers: Mapping[bytes, bytes]) -> Callable[[ApiError], bytes]:
@@ -60,13 +66,15 @@ class Router:
         self.store = Store(settings.store)
         self.store.start()
         self.tenants = Tenants(settings.tenants, self.store.count)
-        self.fleet = Fleet(settings.queue, settings.upkeep, settings.chat_templates)
+        self.fleet = Fleet(settings.queue, settings.upkeep, settings.chat_templates, settings.trust)
         self._metrics = Metrics(self.fleet)
         self._metrics.registry.register(UpkeepMetrics(self.fleet))
         self.gateway = Gateway(
             self.fleet, self._metrics, settings.region, settings.min_lease_tokens
         )
         self._caches = gemini.NamedCaches(self.gateway, self.store, self.tenants)
+        self.team = self.fleet.team
+        self.member = Member(self, self.fleet, self.tenants, self._metrics.registry)
         self._routes = Routes(
             [
                 *openai.ROUTES,
@@ -82,6 +90,16 @@ class Router:
                 Route("GET", "/status", self._status, openai.error_body, "admin"),
             ]
         )
+        if settings.team:
+            await self.member.join(settings.team)
+
+    @property
+    def peer_address(self) -> str:
+        """Where the region's other routers reach this one."""
+        return self.team.address
+
+    def set_peers(self, addresses: Collection[str]) -> None:
+        self.team.set_peers(addresses)
 
     def set_agents(self, addresses: Collection[str]) -> None:
         """Follow these agents, each given as `host:port`. Any others are drained, then dropped."""
@@ -125,7 +143,10 @@ class Router:
             body = await read_body(visit.headers, visit.receive, self._settings.max_body_bytes)
             if body is not None:
                 visit.body = body
-                await route.handle(visit)
+                if route.access == "tenant" and self.fleet.joining:
+                    await self.fleet.joined()
+                if not (route.access == "admin" and await self.member.passed_on(visit)):
+                    await route.handle(visit)
         except ApiError as error:
             await visit.fail(error, route.error_body)
         except Exception as error:
@@ -144,9 +165,11 @@ class Router:
         await visit.respond({"ready": True})
 
     async def _scrape(self, visit: Visit) -> None:
-        text = generate_latest(self._metrics.registry)
+        text = await self.member.metrics()
         await respond(visit.send, 200, text, content_type=CONTENT_TYPE_PLAIN_0_0_4.encode())
 
     async def _status(self, visit: Visit) -> None:
         status = fleet_status(self._settings.region, self.fleet)
-        await visit.respond(status | {"store_problem": self.store.problem})
+        await visit.respond(
+            status | {"routers": self.team.status(), "store_problem": self.store.problem}
+        )

@@ -5,6 +5,7 @@ never fills.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from warmroute.workers.events import BlockStored
 BLOCK_SIZE = 16
 CONTEXT_TOKENS = 1 << 18
 _CAPACITY_BLOCKS = 1 << 22
+# A stream for this `user` has a chunk each millisecond, which says when it was written.
+TIMED_USER = "timed"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class _Request(msgspec.Struct):
     stream: bool = False
     stream_options: dict[str, bool] = {}
     max_tokens: int = 1
+    user: str = ""
 
 
 class _Stub:
@@ -66,7 +70,11 @@ class _Stub:
             first = self._event(choices=[choice | {"delta": said}], usage=usage)
         await reply.write(first)
         for _ in range(asked.max_tokens - 1):
-            await asyncio.sleep(self._token_s)
+            if asked.user == TIMED_USER:
+                await asyncio.sleep(0.001)
+                token = self._event(choices=[choice | {"delta": said}], written_s=time.monotonic())
+            else:
+                await asyncio.sleep(self._token_s)
             await reply.write(token)
         if asked.stream_options.get("include_usage"):
             await reply.write(self._event(choices=[], usage=usage))

@@ -1,12 +1,15 @@
+import asyncio
 import os
 from dataclasses import replace
 
 import pytest
 
 from tests.support.fleet import run_fleet
+from warmroute.benchmarks.bare_relay import bare_relay
 from warmroute.benchmarks.overhead import DIRECT, MODEL, Target, measure, measure_dialects
 from warmroute.benchmarks.overhead_cases import CASES, ChatWriter
 from warmroute.benchmarks.overhead_dialects import DIALECTS
+from warmroute.benchmarks.overhead_stalls import stalls_s
 from warmroute.benchmarks.stub_engine import run_stub
 
 
@@ -15,7 +18,7 @@ def writer():
     return ChatWriter(MODEL, None)
 
 
-@pytest.mark.parametrize("name", ["32k", "32k-follow-up", "400k-follow-up"])
+@pytest.mark.parametrize("name", ["32k", "32k-follow-up", "400k", "400k-follow-up"])
 def test_bodies_are_of_the_size_that_the_case_names(writer, name):
     size_kb = int(name.partition("k")[0])
     bodies = [post.body for post in writer.round(replace(CASES[name], conversations=1))[1]]
@@ -56,3 +59,15 @@ async def test_every_dialect_is_measured_on_prompts_that_the_router_predicts(wri
             await fleet.metric("cached_tokens_total"), rel=0.02
         )
     assert [list(columns) for columns in cpu.values()] == [list(DIALECTS)] * 2
+
+
+async def test_a_frozen_relay_shows_as_a_stall(writer):
+    async def freeze():
+        relay.process.suspend()
+        await asyncio.sleep(0.1)
+        relay.process.resume()
+
+    async with run_stub(MODEL, writer.prompts, token_s=0) as engine:
+        with bare_relay(engine) as relay:
+            path, body = writer.timed_stream(1000)
+            assert max(await stalls_s(relay.url + path, body, [freeze] * 5)) > 0.01

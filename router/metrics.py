@@ -1,10 +1,18 @@
 """Prometheus metrics. Labels hold only names that workers announced, never a client's text."""
 
-from collections.abc import Iterator
-from functools import cache
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from warmroute.protos.heartbeat_pb2 import EXACT
@@ -12,7 +20,10 @@ from warmroute.router.dialects import Usage
 from warmroute.router.fleet import Fleet
 from warmroute.router.status import worker_status
 
+_T = TypeVar("_T")
+
 _BUCKETS_S = (0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 240)
+_BOUNDS = (*(str(float(bound_s)) for bound_s in _BUCKETS_S), "+Inf")
 _WORKER = ("model", "worker")
 _WORKER_COUNTERS = {
     "prompt_tokens": "Prompt tokens, as the engine counted them.",
@@ -36,55 +47,102 @@ _WORKER_GAUGES = {
     "capacity_blocks": "Blocks that the cache can hold.",
     "leased_blocks": "Blocks under lease.",
     "draining": "1 from the start of the worker's drain until it is resumed or replaced.",
+    "ejected": "1 while the worker is left out as hung, failing or slow.",
 }
 
 
-class Metrics:
+class _Count:
+    __slots__ = ("value",)
+
+    def __init__(self) -> None:
+        self.value = 0
+
+    def inc(self) -> None:
+        self.value += 1
+
+
+class _Times:
+    __slots__ = ("counts", "sum_s")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_BUCKETS_S) + 1)
+        self.sum_s = 0.0
+
+    def observe(self, time_s: float) -> None:
+        self.counts[bisect_left(_BUCKETS_S, time_s)] += 1
+        self.sum_s += time_s
+
+
+class _Family(dict[tuple[object, ...], _T]):
+    """Call it with label values."""
+
+    def __init__(self, make: Callable[[], _T], name: str, text: str, *labels: str) -> None:
+        self._make = make
+        self.name, self.text, self.labels = f"warmroute_{name}", text, labels
+
+    def __call__(self, *values: object) -> _T:
+        if values not in self:
+            self[values] = self._make()
+        return self[values]
+
+
+class Metrics(Collector):
+    """Counts are plain numbers, since prometheus_client's locks would be 5% of a short request."""
+
     def __init__(self, fleet: Fleet) -> None:
-        self.registry = registry = CollectorRegistry()
-        registry.register(_FleetGauges(fleet))
-
-        def counter(name: str, text: str, labels: tuple[str, ...]) -> Counter:
-            return Counter(f"warmroute_{name}", text, labels, registry=registry)
-
-        def histogram(name: str, text: str) -> Histogram:
-            return Histogram(
-                f"warmroute_{name}", text, ["model"], registry=registry, buckets=_BUCKETS_S
-            )
-
-        # Each of these takes label values. They are cached since `labels` costs more than counting.
-        self.requests = cache(
-            counter("requests", "Requests, by how they ended.", ("model", "status")).labels
+        self.requests = _Family(
+            _Count, "requests", "Requests, by how they ended.", "model", "status"
         )
-        self.markers = cache(
-            counter("markers", "Cache markers, by what became of them.", ("model", "fate")).labels
+        self.markers = _Family(
+            _Count, "markers", "Cache markers, by what became of them.", "model", "fate"
         )
-        self.ttft = cache(
-            histogram("ttft_seconds", "From arrival to a stream's first token.").labels
+        text = "Streams that broke off, by whether they could go on elsewhere."
+        self.continuations = _Family(_Count, "continuations", text, "model", "outcome")
+        text = "From arrival to a stream's first token."
+        self.ttft = _Family(_Times, "ttft_seconds", text, "model")
+        self.queue_wait = _Family(_Times, "queue_wait_seconds", "Waits for a worker.", "model")
+        self._workers: dict[tuple[str, str], dict[str, int]] = defaultdict(
+            lambda: dict.fromkeys(_WORKER_COUNTERS, 0)
         )
-        self.queue_wait = cache(histogram("queue_wait_seconds", "Waits for a worker.").labels)
-        families = {name: counter(name, text, _WORKER) for name, text in _WORKER_COUNTERS.items()}
-        self._worker = cache(
-            lambda *labels: {name: family.labels(*labels) for name, family in families.items()}
-        )
+        self.registry = CollectorRegistry()
+        self.registry.register(_FleetGauges(fleet))
+        self.registry.register(self)
 
     def count_usage(self, model: str, worker: str, predicted_tokens: int, usage: Usage) -> None:
-        counters = self._worker(model, worker)
-        counters["prompt_tokens"].inc(usage.prompt_tokens)
-        counters["output_tokens"].inc(usage.output_tokens)
+        counts = self._workers[model, worker]
+        counts["prompt_tokens"] += usage.prompt_tokens
+        counts["output_tokens"] += usage.output_tokens
         if usage.written_tokens:
-            counters["written_tokens"].inc(sum(usage.written_tokens.values()))
+            counts["written_tokens"] += sum(usage.written_tokens.values())
         if usage.cached_tokens is not None:
-            counters["cached_tokens"].inc(usage.cached_tokens)
-            counters["predicted_cached_tokens"].inc(predicted_tokens)
-            counters["predictions"].inc()
-            counters["exact_predictions"].inc(usage.cached_tokens == predicted_tokens)
+            counts["cached_tokens"] += usage.cached_tokens
+            counts["predicted_cached_tokens"] += predicted_tokens
+            counts["predictions"] += 1
+            counts["exact_predictions"] += usage.cached_tokens == predicted_tokens
 
     def count_recall(self, model: str, worker: str) -> None:
-        self._worker(model, worker)["recalls"].inc()
+        self._workers[model, worker]["recalls"] += 1
 
     def count_failure(self, model: str, worker: str) -> None:
-        self._worker(model, worker)["worker_failures"].inc()
+        self._workers[model, worker]["worker_failures"] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        for counts in (self.requests, self.markers, self.continuations):
+            counter = CounterMetricFamily(counts.name, counts.text, labels=counts.labels)
+            for values, count in counts.items():
+                counter.add_metric(list(map(str, values)), count.value)
+            yield counter
+        for family in (self.ttft, self.queue_wait):
+            histogram = HistogramMetricFamily(family.name, family.text, labels=family.labels)
+            for values, times in family.items():
+                buckets = list(zip(_BOUNDS, accumulate(times.counts), strict=True))
+                histogram.add_metric(list(map(str, values)), buckets, times.sum_s)
+            yield histogram
+        for name, text in _WORKER_COUNTERS.items():
+            counter = CounterMetricFamily(f"warmroute_{name}", text, labels=_WORKER)
+            for labels, worker in self._workers.items():
+                counter.add_metric(labels, worker[name])
+            yield counter
 
 
 class _FleetGauges(Collector):
@@ -104,7 +162,8 @@ class _FleetGauges(Collector):
         for pool in self._fleet.pools.values():
             queued.add_metric([pool.name], pool.dispatcher.scheduler.queued)
             for view in pool.present():
-                facts = worker_status(view) | {"residency_exact": view.knowledge == EXACT}
+                facts = worker_status(view)
+                facts |= {"residency_exact": view.knowledge == EXACT, "ejected": view.ejected}
                 for name, gauge in gauges.items():
                     gauge.add_metric([pool.name, view.info.name], facts[name])
         yield queued

@@ -14,7 +14,7 @@ HASH_BYTES = 8
 
 
 class Outline(Struct, gc=False, array_like=True):
-    """A request's parts as hashes, which unlike digests do not depend on the model or each other."""
+    """A request's parts as hashes. Unlike digests, they depend on neither model nor position."""
 
     request_id: str
     # How long the router had had the request when it made the job.
@@ -34,6 +34,8 @@ class Outline(Struct, gc=False, array_like=True):
     opening_tokens: int = 0
     # It has markers, and all cover too little for a lease.
     short_markers: bool = False
+    # False for a call such as an embedding, of which there is nothing to explain.
+    reads_prompt: bool = True
 
 
 class Difference(Struct, gc=False, array_like=True):

@@ -74,7 +74,7 @@ class Reply:
     keeps_usage = False
     # Set by `feed` if the engine's stream held an error that has not been passed on.
     failure: ApiError | None = None
-    # Its own id, and that of the earlier reply whose prompt the client wants this one compared with.
+    # Its own id, and that of an earlier reply whose prompt this one's is to be compared with.
     id = ""
     compared_id: str | None = None
     # Set before any method is called, if the request has been placed.

@@ -32,6 +32,8 @@ async def _create(visit: Visit) -> None:
         _check_prewarm(body)
         request = for_one_token(request)
     reply = MessageReply(body.model or visit.model_name, body.max_tokens)
+    if body.diagnostics:
+        reply.compared_id = body.diagnostics.previous_message_id
     # The body holds a second copy of the prompt, which a long wait should not keep.
     del body
     await visit.generate(request, reply)

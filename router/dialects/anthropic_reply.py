@@ -7,6 +7,7 @@ import msgspec
 from msgspec.json import encode
 
 from warmroute.router.dialects import Usage
+from warmroute.router.dialects.diagnostics import anthropic_miss_reason
 from warmroute.router.dialects.openai_cache import LIFETIMES_S
 from warmroute.router.dialects.translator import Choice, ToolCall, Translator, whole_choice
 from warmroute.router.errors import ApiError
@@ -35,7 +36,7 @@ def error_body(error: ApiError) -> bytes:
         # Claude Code compacts its history on these words.
         message = f"prompt is too long: {message}"
     details = {"type": _ERROR_TYPES.get(error.status, usual), "message": message}
-    return encode({"type": "error", "error": details, "request_id": None})
+    return encode({"type": "error", "error": details, "request_id": error.request_id})
 
 
 def _event(kind: str, **fields: Any) -> bytes:
@@ -78,6 +79,7 @@ class MessageReply(Translator):
     ping = _event("ping")
 
     def __init__(self, model: str, max_tokens: int) -> None:
+        self.id = _new_id("msg")
         self._model = model
         self._max_tokens = max_tokens
         self._last = Choice()
@@ -134,8 +136,8 @@ class MessageReply(Translator):
         return encode(self._message(blocks, usage) | ending)
 
     def _message(self, blocks: list[dict[str, Any]], usage: Usage) -> dict[str, Any]:
-        return {
-            "id": _new_id("msg"),
+        message = {
+            "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": self._model,
@@ -144,6 +146,9 @@ class MessageReply(Translator):
             "stop_sequence": None,
             "usage": _usage(usage),
         }
+        if self.compared_id and (reason := anthropic_miss_reason(self.finding, usage)):
+            return message | {"diagnostics": {"cache_miss_reason": reason}}
+        return message
 
     def _ending(self, choice: Choice, calls_tools: bool, usage: Usage) -> dict[str, Any]:
         reason, sequence = "end_turn", None

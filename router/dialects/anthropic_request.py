@@ -86,6 +86,10 @@ class _Output(Struct):
     format: _Format | None = None
 
 
+class _Diagnostics(Struct):
+    previous_message_id: Name | None = None
+
+
 class Body(Struct):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     model: Name | None = None
@@ -102,6 +106,7 @@ class Body(Struct):
     top_p: float | None = None
     top_k: int | None = None
     cache_control: CacheControl | None = None
+    diagnostics: _Diagnostics | None = None
     # These need Anthropic's servers, and ignoring them would lose part of the prompt.
     thread: Any = None
     container: Any = None

@@ -1,9 +1,9 @@
 """The cache controls of a chat request: OpenAI's own, and Anthropic's as gateways pass them on."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
+import stringzilla
 from msgspec import Raw, Struct
 from msgspec.json import Decoder, encode
 
@@ -37,8 +37,6 @@ class _Role(Struct):
 _FIELDS = frozenset(
     {"cache_control", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 )
-# In text, the closing quote would be escaped. The search is quick since both begin alike.
-_MARKER_KEY = re.compile(rb'cache_(?:control|breakpoint)"')
 _ITEMS = Decoder(list[Raw])
 _OBJECT = Decoder(dict[str, Raw])
 _ROLE = Decoder(_Role)
@@ -55,7 +53,7 @@ def read_cache_controls(request: Request, body: bytes | None = None) -> None:
     Clients move markers on every turn, so without them a turn's bytes extend the last one's.
     `body` is the JSON that the fields came from, if that is at hand to be searched.
     """
-    marks_parts = body is None or _MARKER_KEY.search(body)
+    marks_parts = body is None or _has_marker(body)
     if "messages" not in request.fields or (not marks_parts and _FIELDS.isdisjoint(request.fields)):
         return
     fields = dict(request.fields)
@@ -74,7 +72,7 @@ def read_cache_controls(request: Request, body: bytes | None = None) -> None:
 
     lifetime_s = LIFETIMES_S[(options and options.ttl) or ("24h" if extended else "30m")]
     finder = _Finder(lifetime_s)
-    if marks_parts and "tools" in fields and _MARKER_KEY.search(fields["tools"]):
+    if marks_parts and "tools" in fields and _has_marker(fields["tools"]):
         tools = decode(_ITEMS, fields["tools"], "tools")
         fields["tools"] = Raw(encode([finder.take(t, TOOLS, at) for at, t in enumerate(tools)]))
     messages = decode(_ITEMS, fields["messages"], "messages")
@@ -92,8 +90,14 @@ def read_cache_controls(request: Request, body: bytes | None = None) -> None:
     request.markers = list(dict.fromkeys(markers))[-MAX_MARKERS:]
 
 
+def _has_marker(data: bytes | Raw) -> bool:
+    # In text, the closing quote would be escaped.
+    view, contains = memoryview(data), stringzilla.contains
+    return bool(contains(view, b'cache_control"') or contains(view, b'cache_breakpoint"'))
+
+
 def _marked(messages: list[Raw]) -> Iterator[int]:
-    return (at for at, message in enumerate(messages) if _MARKER_KEY.search(message))
+    return (at for at, message in enumerate(messages) if _has_marker(message))
 
 
 def _last_input(messages: list[Raw]) -> int | None:
@@ -123,7 +127,7 @@ class _Finder:
         return Raw(encode(fields))
 
     def take(self, item: Raw, message: int, part: int | None) -> Raw:
-        if memoryview(item)[0] != ord("{") or not _MARKER_KEY.search(item):
+        if memoryview(item)[0] != ord("{") or not _has_marker(item):
             return item
         fields = decode(_OBJECT, item, "tools" if message == TOOLS else "messages")
         self._note(fields, message, part)

@@ -72,7 +72,10 @@ async def _create(history: History, visit: Visit) -> None:
     keep = None
     if asked.settings.store is not False:
         keep = partial(history.add, asked.settings.previous_response_id or None, asked.input)
-    await visit.generate(request, ResponsesReply(asked.echo, asked.tools, keep, asked.prewarms))
+    reply = ResponsesReply(asked.echo, asked.tools, keep, asked.prewarms)
+    if options := asked.settings.prompt_cache_options:
+        reply.compared_id = options.comparison_response_id
+    await visit.generate(request, reply)
 
 
 async def _count(history: History, visit: Visit) -> None:

@@ -8,6 +8,7 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from warmroute.router.dialects import Usage
+from warmroute.router.dialects.diagnostics import openai_diagnostics
 from warmroute.router.dialects.openai import error_body
 from warmroute.router.dialects.responses.output import (
     CustomCall,
@@ -36,8 +37,8 @@ class ResponsesReply(Translator):
     ) -> None:
         """`echo` holds the request's settings, which a response repeats."""
         self._token = token_hex(16)
-        self._id = f"resp_{self._token}"
-        self._head = {"id": self._id, "object": "response", "created_at": int(time()), **echo}
+        self.id = f"resp_{self._token}"
+        self._head = {"id": self.id, "object": "response", "created_at": int(time()), **echo}
         self._tools = tools
         self._keep = keep
         self._prewarms = prewarms
@@ -159,6 +160,8 @@ class ResponsesReply(Translator):
             if output.status == "in_progress":
                 output.status = status if output is self._outputs[-1] else "completed"
         items = encode([output.item() for output in self._outputs])
+        if self.compared_id:
+            self._head["prompt_cache_diagnostics"] = openai_diagnostics(self.finding, usage)
         body = self._response(
             status,
             items,
@@ -167,7 +170,7 @@ class ResponsesReply(Translator):
             usage=_counts(usage, 0 if self._prewarms else usage.output_tokens),
         )
         if self._keep:
-            await self._keep(self._id, items, body)
+            await self._keep(self.id, items, body)
         return status, body
 
     def _response(self, status: str, items: bytes, **fields: object) -> bytes:

@@ -129,7 +129,7 @@ def read_request(body: bytes) -> Asked:
     if options:
         echo["prompt_cache_options"] = {"mode": options.mode, "ttl": options.ttl or "30m"}
         if options.comparison_response_id:
-            echo["prompt_cache_diagnostics"] = {"type": "unavailable"}
+            echo["prompt_cache_options"]["comparison_response_id"] = options.comparison_response_id
     return Asked(settings, fields.get("input", _NULL), chat, tools, echo, prewarms)
 
 

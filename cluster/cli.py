@@ -9,6 +9,7 @@ from warmroute.cluster import DEFAULT_MODEL, DEFAULT_PORT
 from warmroute.cluster.bench_command import bench
 from warmroute.cluster.client import Admin, admin_command
 from warmroute.cluster.lease_commands import leases, prewarm
+from warmroute.cluster.region_command import regions
 from warmroute.cluster.worker_commands import drain, restart, resume, scale
 
 
@@ -60,5 +61,5 @@ def status(admin: Admin, as_json: bool) -> None:
     show_status(admin, as_json)
 
 
-for command in (bench, status, prewarm, leases, drain, resume, restart, scale):
+for command in (bench, status, prewarm, leases, drain, resume, restart, scale, regions):
     main.add_command(command)

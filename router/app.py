@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
@@ -17,6 +18,7 @@ from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Fleet
 from warmroute.router.gateway import Gateway
 from warmroute.router.metrics import Metrics
+from warmroute.router.regions import RegionsSettings
 from warmroute.router.routes import Route, Routes, Visit
 from warmroute.router.status import fleet_status
 from warmroute.router.store import Store, StoreSettings
@@ -44,6 +46,7 @@ class RouterSettings:
     trust: Trust = PRIVATE
     # None for a region's only router.
     team: TeamSettings | None = None
+    regions: RegionsSettings | None = None
 
 
 def _error_body_for(path: str, headers: Mapping[bytes, bytes]) -> Callable[[ApiError], bytes]:
@@ -72,6 +75,13 @@ class Router:
         self.gateway = Gateway(
             self.fleet, self._metrics, settings.region, settings.min_lease_tokens
         )
+        if settings.regions:
+            # Its imports are a cost to every start.
+            from warmroute.router.regions.regions import Regions
+
+            self.gateway.regions = Regions(
+                settings.regions, self.gateway, self.tenants, self.store, settings.max_body_bytes
+            )
         self._caches = gemini.NamedCaches(self.gateway, self.store, self.tenants)
         self.team = self.fleet.team
         self.member = Member(self, self.fleet, self.tenants, self._metrics.registry)
@@ -92,6 +102,8 @@ class Router:
         )
         if settings.team:
             await self.member.join(settings.team)
+        if self.gateway.regions:
+            await self.gateway.regions.start()
 
     @property
     def peer_address(self) -> str:
@@ -106,6 +118,8 @@ class Router:
         self.fleet.set_agents(addresses)
 
     async def close(self) -> None:
+        if self.gateway.regions:
+            await self.gateway.regions.close()
         await self._caches.close()
         await self.fleet.close()
         await self.store.close()
@@ -169,7 +183,9 @@ class Router:
         await respond(visit.send, 200, text, content_type=CONTENT_TYPE_PLAIN_0_0_4.encode())
 
     async def _status(self, visit: Visit) -> None:
+        await visit.respond(self._describe())
+
+    def _describe(self) -> dict[str, Any]:
         status = fleet_status(self._settings.region, self.fleet)
-        await visit.respond(
-            status | {"routers": self.team.status(), "store_problem": self.store.problem}
-        )
+        status |= {"routers": self.team.status(), "store_problem": self.store.problem}
+        return status | (self.gateway.regions.status() if self.gateway.regions else {})

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from random import getrandbits
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_intdigest
 
@@ -21,6 +21,9 @@ from warmroute.router.prompt import Prompt, PromptError, PromptReader
 from warmroute.router.tenants import Tenant
 from warmroute.router.tenants.media import with_own_media
 
+if TYPE_CHECKING:
+    from warmroute.router.regions.regions import Regions
+
 
 @dataclass(slots=True)
 class Gateway:
@@ -28,15 +31,27 @@ class Gateway:
     metrics: Metrics
     region: str
     min_lease_tokens: int
+    regions: "Regions | None" = None
 
     async def serve(
-        self, tenant: Tenant, request: Request, reply: Reply, outlet: Outlet, arrived_s: float
+        self,
+        tenant: Tenant,
+        request: Request,
+        reply: Reply,
+        outlet: Outlet,
+        arrived_s: float,
+        prefers_home: bool = False,
     ) -> Exchange:
         """Sends the whole reply. Raises ApiError, which is the caller's to send."""
         model = self.fleet.find(request.model)
         salt = tenant.salt(request.client_salt)
+        # The region where a guest entered has done this.
+        if salt and not tenant.is_guest:
+            request.fields = with_own_media(request.fields, salt)
         prompt = await self._read(model, salt, request)
         job = self._job(tenant, model, request, prompt)
+        if self.regions and not (prefers_home and model.pool.ready):
+            job.regions = self.regions.open_to(tenant)
         room_tokens = model.pool.context_tokens - job.prompt_tokens
         if request.loose_max_tokens and request.loose_max_tokens > room_tokens:
             # An engine refuses a limit that does not fit, and without one it fills the context.
@@ -52,6 +67,7 @@ class Gateway:
             reply,
             outlet,
             arrived_s,
+            self.regions,
         )
         try:
             if request.streams and reply.ping:
@@ -69,13 +85,17 @@ class Gateway:
             pass
 
         outlet = Outlet(discard, Reply.stream_type)
-        return await self.serve(tenant, for_one_token(request), Reply(), outlet, monotonic())
+        return await self.serve(
+            tenant, for_one_token(request), Reply(), outlet, monotonic(), prefers_home=True
+        )
 
     async def count(self, tenant: Tenant, request: Request) -> int:
         """The prompt's tokens. With media, or far past the context, it is an estimate."""
         model = self.fleet.find(request.model)
         salt = tenant.salt(request.client_salt)
-        return (await self._read(model, salt, replace(request, markers=()))).token_count
+        fields = with_own_media(request.fields, salt) if salt else request.fields
+        unmarked = replace(request, fields=fields, markers=())
+        return (await self._read(model, salt, unmarked)).token_count
 
     def reader(self, model: Model) -> PromptReader:
         if model.pool.reader is None:
@@ -85,8 +105,6 @@ class Gateway:
     async def _read(self, model: Model, salt: str | None, request: Request) -> Prompt:
         pool, adapter = model
         seed = digest.seed(pool.name, adapter, salt)
-        if salt:
-            request.fields = with_own_media(request.fields, salt)
         if request.kind is None:
             no_digests = dict.fromkeys(pool.block_sizes, ())
             # Nothing is known to be cached, so any home will do.

@@ -22,7 +22,7 @@ from warmroute.router.core.view import WorkerView
 
 # What a second of errands costs each reply under way, and whoever comes next, against a second
 # that a user waits.
-_SPARE_PRICE = 0.08
+SPARE_PRICE = 0.08
 # Each copy of a prefix must be due this many of its recent hits, or it would lapse unused.
 _HITS_A_COPY = 3
 # These bound the router's own time: the homes that are weighed for a prefix, and the prefixes that
@@ -166,7 +166,7 @@ class Rebalancer:
             return
         conversation = self._returns.conversation(job)
         chance, idle_s = self._returns.chance(span, now_s), now_s - use.used_s
-        if conversation.moved or chance <= _SPARE_PRICE:
+        if conversation.moved or chance <= SPARE_PRICE:
             return
         wish = Wish(job, job.prompt_tokens, "move", view, use, now_s + idle_s)
         best_gain, best = 0.0, None
@@ -174,7 +174,7 @@ class Rebalancer:
             if home is not view and not self.errands.wishes.get(home):
                 digests = wish.digests(home)
                 held = home.match(digests)
-                worth = chance - _SPARE_PRICE * (1 + len(home.running))
+                worth = chance - SPARE_PRICE * (1 + len(home.running))
                 gain = worth * home.quote(job, held)[1]
                 blocks = len(digests) - held
                 # Between workers that are about as full, a move only passes the eviction on.

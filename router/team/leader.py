@@ -31,7 +31,7 @@ class Borrowed(Content):
     def __init__(
         self, wire: Wire, number: int, released: list[int], adapter: str | None, salt: str | None
     ) -> None:
-        super().__init__("", adapter=adapter, salt=salt)
+        super().__init__(b"", adapter=adapter, salt=salt)
         # None once the tokens are here.
         self.wire: Wire | None = wire
         self._number, self._released = number, released

@@ -7,7 +7,7 @@ from cachetools import LRUCache
 from warmroute.router.core.cost import Costs
 from warmroute.router.core.errands import Errands, Wish, patience_s
 from warmroute.router.core.rates import Rates
-from warmroute.router.core.rebalancer import _SPARE_PRICE as SPARE_PRICE
+from warmroute.router.core.rebalancer import SPARE_PRICE
 from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
 

@@ -10,9 +10,12 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from warmroute.protos.trust import PRIVATE, Trust
+from warmroute.router import dashboard
 from warmroute.router.admin import leases, prewarm, workers
 from warmroute.router.asgi import Receive, Scope, Send, read_body, respond
 from warmroute.router.core.job import QueueLimits, Upkeep
+from warmroute.router.diagnosis.journal import Journal
+from warmroute.router.diagnosis.miss_metrics import MissMetrics
 from warmroute.router.dialects import anthropic, anthropic_reply, gemini, openai, responses
 from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Fleet
@@ -72,6 +75,9 @@ class Router:
         self.fleet = Fleet(settings.queue, settings.upkeep, settings.chat_templates, settings.trust)
         self._metrics = Metrics(self.fleet)
         self._metrics.registry.register(UpkeepMetrics(self.fleet))
+        self.journal = Journal(self.fleet.pools)
+        self.fleet.witnesses.append(self.journal)
+        self._metrics.registry.register(MissMetrics(self.fleet, self.journal))
         self.gateway = Gateway(
             self.fleet, self._metrics, settings.region, settings.min_lease_tokens
         )
@@ -94,6 +100,7 @@ class Router:
                 *leases.ROUTES,
                 *prewarm.routes(lambda path, headers: self._routes.at(path, headers), self.tenants),
                 *workers.ROUTES,
+                *dashboard.routes(self.journal, self._describe),
                 *more_routes,
                 Route("GET", "/health", self._health, openai.error_body, "anyone"),
                 Route("GET", "/metrics", self._scrape, openai.error_body, "admin"),

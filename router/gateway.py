@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from warmroute.protos import digest
 from warmroute.router.core.job import Job
+from warmroute.router.diagnosis.outlining import outline
 from warmroute.router.dialects import Reply, Request
 from warmroute.router.dialects.engine_request import for_one_token
 from warmroute.router.errors import ApiError
@@ -50,6 +51,7 @@ class Gateway:
             request.fields = with_own_media(request.fields, salt)
         prompt = await self._read(model, salt, request)
         job = self._job(tenant, model, request, prompt)
+        job.outline = outline(request, reply, prompt, salt, job, arrived_s)
         if self.regions and not (prefers_home and model.pool.ready):
             job.regions = self.regions.open_to(tenant)
         room_tokens = model.pool.context_tokens - job.prompt_tokens

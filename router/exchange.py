@@ -131,8 +131,10 @@ class Exchange:
         try:
             sequel, job = await resume(said, self.request, job, self.model, self.salt, heals)
         except NoSequel as obstacle:
+            self.metrics.continuations(self.model.pool.name, "impossible").inc()
             message = f"{error.message} The reply cannot be continued, since it has {obstacle}."
             raise ApiError(error.status, message, code=error.code) from None
+        self.metrics.continuations(self.model.pool.name, "continued").inc()
         splice = self._splice = Splice(
             said, sequel, self.request.kind == "chat", self._opening_usage
         )
@@ -304,4 +306,7 @@ class Exchange:
 
     def _tally(self, usage: Usage) -> Tally:
         read, written = usage.cached_tokens or 0, sum(usage.written_tokens.values())
-        return Tally(read, written, usage.prompt_tokens - read - written, usage.output_tokens)
+        tally = Tally(read, written, usage.prompt_tokens - read - written, usage.output_tokens)
+        if read:
+            tally.saved_s = read * self.placement.saved_token_s
+        return tally

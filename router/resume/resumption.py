@@ -24,7 +24,9 @@ async def resume(
     async def read(kind: Kind, fields: Fields) -> Prompt:
         assert pool.reader
         try:
-            return await pool.reader.read(kind, fields, seed, pool.block_sizes, worker.url)
+            return await pool.reader.read(
+                kind, fields, seed, pool.block_sizes, worker.url, api_key=worker.api_key
+            )
         except PromptError:
             raise NoSequel("a prompt that cannot be extended") from None
 

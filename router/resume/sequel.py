@@ -6,10 +6,12 @@ trim or rewrite an assistant's turn. So its tokens are checked, and where they d
 becomes a completion on token ids.
 """
 
+import asyncio
 import re
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -157,19 +159,21 @@ async def _continued_chat(
         flags = {"continue_final_message": Raw(b"true"), "add_generation_prompt": Raw(b"false")}
         return {**fields, **flags, "messages": _raw(_extended(history, text, asked))}
 
-    async def renders(text: str, added: "array[int]") -> bool:
-        prompt = await read("chat", with_reply(bare, text))
-        return prompt.content is not None and await prompt.content.tokens() == before + added
+    async def rendered(text: str) -> "array[int] | None":
+        content = (await read("chat", with_reply(bare, text))).content
+        return await content.tokens() if content else None
 
     added = await _tokens_of(said, read)
-    if await renders(said, added):
+    if await rendered(said) == before + added:
         return "chat", with_reply(messages, said), len(added), said
     if bare == messages and not (asked.tools and asked.tool_choice != "none"):
         sampling = {name: value for name, value in fields.items() if name in _SAMPLING_FIELDS}
         return "completion", sampling | {"prompt": _raw(before + added)}, len(added), said
-    added = await _tokens_of(trimmed := said.strip(), read)
-    if await renders(trimmed, added):
-        return "chat", with_reply(messages, trimmed), len(added), said.rstrip()
+    # The next best is the same text in other tokens, or without the space around the reply.
+    for text, reached in ((said, said), (said.strip(), said.rstrip())):
+        tokens = await rendered(text)
+        if tokens and await _spell_alike(tokens, before + await _tokens_of(text, read), read):
+            return "chat", with_reply(messages, text), len(tokens) - len(before), reached
     raise NoSequel("tools or media, and a chat template that rewrites the reply so far")
 
 
@@ -210,6 +214,14 @@ async def _tokens_of(text: str, read: Read) -> "array[int]":
     if whole[: len(head)] != head:
         raise NoSequel("text whose tokens the router cannot tell")
     return whole[len(head) :]
+
+
+async def _spell_alike(one: "array[int]", other: "array[int]", read: Read) -> bool:
+    content = (await read("completion", {"prompt": _raw("0")})).content
+    if one == other or not (content and content.encoder):
+        return one == other
+    spell = partial(asyncio.to_thread, content.encoder.decode, skips_special=False)
+    return await spell(one) == await spell(other)
 
 
 def _raw(value: Any) -> Raw:

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+from functools import partial
 
 import openai
 import pytest
 from aiohttp import web
 
 from tests.support.builtin import MODEL
-from tests.support.fleet import CHAT, chat
+from tests.support.fleet import CHAT, Tap, Worker, chat
 from tests.support.gemini import gemini_client
 from warmroute.router.exchange import MAX_ATTEMPTS
 
@@ -32,8 +33,7 @@ def answer_next(workers, *scripts):
 
     def handler(tap):
         async def handle(request):
-            body = tap.requests[-1][1]
-            async with tap.session.post(tap.engine_url + request.path, data=body) as reply:
+            async with tap.session.post(tap.engine_url + request.path, json=tap.last_body) as reply:
                 events = [event + b"\n\n" for event in (await reply.read()).split(b"\n\n")[:-1]]
             response = web.StreamResponse()
             await response.prepare(request)
@@ -162,7 +162,7 @@ async def test_every_dialect_goes_on(fleet):
         answer_next(workers, breaks_after(20))
         assert await call() == unbroken
         assert unbroken[3] == 30
-    assert await fleet.metric("worker_failures_total") == 3
+    assert await fleet.metric("continuations_total", outcome="continued") == 3
 
 
 @pytest.mark.parametrize("template", [TRIMS, REWRITES], ids=["trims", "rewrites"])
@@ -233,3 +233,44 @@ async def test_a_whole_reply_that_its_engine_aborted_is_retried(fleet):
         worker.tap.edits[CHAT] = abort_once
     reply = await fleet.client.chat.completions.with_raw_response.create(**chat())
     assert json.loads(reply.text)["choices"][0]["finish_reason"] == "length"
+
+
+async def test_a_stream_goes_on_from_one_vllm_to_another(vllm_engines, fleet):
+    """Their output is filler that depends on the context's length alone. Its text does not always
+    encode to the tokens that it came from, so only a break after one token gives the same text."""
+    workers = []
+    for number, engine in enumerate(vllm_engines):
+        tap = Tap(fleet.http, engine.url)
+        await tap.start()
+        fleet.stack.push_async_callback(tap.kill)
+        await fleet.attach(f"v{number}", tap.url)
+        workers.append(Worker(f"v{number}", tap, None))
+    # With thinking off, Qwen3's template lets a reply be continued. With it on, it adds to it.
+    plain = {"chat_template_kwargs": {"enable_thinking": False}}
+    requests = [
+        (chat(max_tokens=20), 2, "prompt"),
+        (chat(max_tokens=20, tools=TOOLS, extra_body=plain), 2, "continue_final_message"),
+        ({"model": MODEL, "prompt": "Once upon a time"}, 1, "prompt"),
+    ]
+    for request, first_token, sign in requests:
+        for worker in workers:
+            worker.tap.requests.clear()
+        answer_next(workers)
+        unbroken = await heard(fleet, **request)
+        # A busy vLLM puts several tokens in a chunk, so the first comes from a call of its own.
+        first = (await heard(fleet, **request | {"max_tokens": 1}))[0]
+        answer_next(workers, partial(only_first_token, first_token, first))
+        text, *rest = await heard(fleet, **request)
+        assert rest == list(unbroken[1:])
+        # Here the continued chat has the same text as the first, but not the same tokens.
+        assert text.startswith(first) if "tools" in request else text == unbroken[0]
+        assert sign in last_call(workers)
+    await fleet.drained()
+
+
+def only_first_token(count, text, events):
+    chunk = json.loads(events[count - 1][6:])
+    choice = chunk["choices"][0]
+    choice |= {"delta": {"content": text}} if "delta" in choice else {"text": text}
+    choice["finish_reason"] = None
+    return [*events[: count - 1], b"data: %s\n\n" % json.dumps(chunk).encode()]

@@ -17,6 +17,8 @@ from tests.support.up import wait_until
 
 # PostgreSQL refuses to run as root.
 _USER = "nobody" if os.geteuid() == 0 else None
+# Not Popen's `user`, with which it forks. gRPC's threads do not always survive that.
+_AS_USER = ["setpriv", "--reuid", _USER] if _USER else []
 
 
 class PostgreSQL:
@@ -24,12 +26,12 @@ class PostgreSQL:
         self._programs, self._folder = programs, folder
         self._numbers = count()
         initdb = [programs / "initdb", "--no-sync", "-U", "tests", "-A", "trust", "-E", "UTF8"]
-        subprocess.run([*initdb, "--no-locale", "data"], user=_USER, cwd=folder, check=True)
+        subprocess.run([*_AS_USER, *initdb, "--no-locale", "data"], cwd=folder, check=True)
 
     def start(self):
         # -F: no syncing, which only a crash of the machine would need.
         command = [self._programs / "postgres", "-D", "data", "-h", "", "-k", self._folder, "-F"]
-        self._process = subprocess.Popen(command, user=_USER, cwd=self._folder)
+        self._process = subprocess.Popen([*_AS_USER, *command], cwd=self._folder)
 
         def answers():
             assert self._process.poll() is None, "PostgreSQL did not start"

@@ -20,7 +20,7 @@ class Publisher:
         self.endpoint = f"ipc://{folder}/events"
         self.replay_endpoint = f"ipc://{folder}/replay"
         self._recent: deque[list[bytes]] = deque(maxlen=replay_batches)
-        self._next_sequence = 0
+        self.next_sequence = 0
         # A PUB socket drops what it cannot queue, so sending never waits.
         self._live = context.socket(zmq.PUB)
         self._live.bind(self.endpoint)
@@ -30,8 +30,8 @@ class Publisher:
         self._replay.bind(self.replay_endpoint)
 
     def publish(self, events: Sequence[Event]) -> None:
-        frames = [b"", self._next_sequence.to_bytes(SEQUENCE_BYTES), encode_batch(events)]
-        self._next_sequence += 1
+        frames = [b"", self.next_sequence.to_bytes(SEQUENCE_BYTES), encode_batch(events)]
+        self.next_sequence += 1
         self._recent.append(frames)
         self._live.send_multipart(frames)
 

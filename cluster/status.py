@@ -1,14 +1,15 @@
 """`warmroute status`."""
 
 import json
+from datetime import UTC, datetime
 from typing import Any
 
 import click
 
 from warmroute.cluster.client import Admin
-from warmroute.cluster.tables import plain_console, table
+from warmroute.cluster.tables import plain_console, printable, table
 
-_FIGURES = "requests", "cached tokens", "leased"
+_FIGURES = "requests", "cached tokens", "leased", "round trip", "upload", "sent", "received"
 
 
 def show_status(admin: Admin, as_json: bool) -> None:
@@ -27,11 +28,35 @@ def show_status(admin: Admin, as_json: bool) -> None:
                 console.print(f"{key}: {', '.join(model[key])}")
         if model["problem"]:
             console.print(f"problem: {model['problem']}")
-        console.print(table([_row(worker) for worker in model["workers"]], _FIGURES))
+        if model["workers"]:
+            console.print(table([_row(worker) for worker in model["workers"]], _FIGURES))
+        else:
+            console.print("Only other regions serve it.")
+    if regions := status.get("regions"):
+        expiry = datetime.fromtimestamp(status["certificate_expires_s"], UTC)
+        console.print(f"
+Other regions. This one's certificate is valid until {expiry:%Y-%m-%d}.")
+        console.print(table(list(map(_region_row, regions)), _FIGURES))
+        for region in regions:
+            if region["problem"]:
+                console.print(printable(f"{region['name']}: {region['problem']}"))
 
 
 def _readiness(part: dict[str, Any]) -> str:
     return "ready" if part["ready"] else "not ready"
+
+
+def _region_row(region: dict[str, Any]) -> dict[str, str]:
+    round_trip_s, rate = region["round_trip_s"], region["upload_bytes_per_s"]
+    return {
+        "region": region["name"],
+        "state": "connected" if region["connected"] else "cut off",
+        "round trip": f"{round_trip_s * 1000:.0f} ms" if round_trip_s else "?",
+        "upload": f"{rate / 1e6:.1f} MB/s" if rate else "?",
+        "sent": f"{region['forwarded']:,}",
+        "received": f"{region['received']:,}",
+        "address": region["address"],
+    }
 
 
 def _row(worker: dict[str, Any]) -> dict[str, str]:

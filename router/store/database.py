@@ -26,7 +26,7 @@ from warmroute.router.store.errors import StoreDown, StoreRefused
 VERSION_TABLE = "warmroute_version"
 
 # Any number will do, so long as every version of warmroute takes the same lock.
-_MIGRATION_LOCK = 0x7761726D
+_LOCK = 0x7761726D
 _SQLITE_BUSY_MS = 5000
 _SQLITE_PRAGMAS = (
     f"page_size = {tables.SQLITE_PAGE_BYTES}",
@@ -80,6 +80,14 @@ class Database:
             yield connection
             connection.commit()
 
+    @contextmanager
+    def writing_alone(self) -> Iterator[Connection]:
+        """A transaction that no other of its kind overlaps, on any router."""
+        with self.writing() as connection:
+            if not self._is_sqlite:
+                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_LOCK})")
+            yield connection
+
     def upsert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         return sqlite.insert(table) if self._is_sqlite else postgresql.insert(table)
 
@@ -101,9 +109,7 @@ class Database:
         config = Config()
         config.set_main_option("script_location", f"{__package__}:migrations")
         scripts = ScriptDirectory.from_config(config)
-        with self.writing() as connection:
-            if not self._is_sqlite:
-                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        with self.writing_alone() as connection:
             context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
             found, newest = context.get_current_revision(), scripts.get_current_head()
             if found and found not in {script.revision for script in scripts.walk_revisions()}:

@@ -1,7 +1,7 @@
 """The store's SQL. Every call blocks. A row that has expired is never found."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from time import time
 from typing import Any
 
@@ -10,22 +10,37 @@ from sqlalchemy import (
     Connection,
     Executable,
     FromClause,
-    Table,
     and_,
     bindparam,
+    func,
     select,
     tuple_,
 )
 
+from warmroute.router.store.changes import TABLES, Changes
 from warmroute.router.store.database import Database
-from warmroute.router.store.records import HourOfUsage, NamedCache, StoredResponse, Tally
-from warmroute.router.store.tables import caches, responses, usage
+from warmroute.router.store.records import (
+    CACHE,
+    DELETED,
+    REMEMBER_S,
+    RESPONSE,
+    USE,
+    Change,
+    Copy,
+    HourOfUsage,
+    NamedCache,
+    StoredResponse,
+    Tally,
+)
+from warmroute.router.store.tables import caches, changes, responses, usage
 
 # So that removing a backlog does not hold up other writers.
 _PURGE_ROWS = 500
 # An earlier turn is renewed once this part of its lifetime has passed. Rewriting them all on every
 # turn would make a conversation's writes quadratic.
 _RENEWAL_STEP = 1 / 30
+# Copies go to another region in batches of about this size.
+_BATCH_BYTES = 1 << 20
 _COUNTS = [field.name for field in fields(Tally)]
 
 
@@ -66,12 +81,27 @@ _RENEW = responses.update().where(_one(responses)).values(expires_s=bindparam("u
 class Queries:
     def __init__(self, database: Database) -> None:
         self.database = database
+        self.changes = Changes(database)
         # At first too, since the last router may have been killed between a delete and its scrub.
         self._needs_scrub = True
 
     def add_cache(self, cache: NamedCache, content: bytes) -> None:
         with self.database.writing() as connection:
+            self.changes.note(connection, [Change.of(cache)])
             connection.execute(caches.insert(), asdict(cache) | {"content": content})
+
+    def use_cache(self, cache: NamedCache, region: str) -> None:
+        use = replace(Change.of(cache), kind=USE + region, version=time())
+        with self.database.writing() as connection:
+            self.changes.note(connection, [use])
+
+    def cache_uses(self) -> dict[str, dict[str, float]]:
+        its_own = and_(changes.c.tenant == caches.c.tenant, changes.c.id == caches.c.id)
+        query = select(caches.c.id, changes.c.kind, changes.c.version).where(its_own, _live(caches))
+        uses: dict[str, dict[str, float]] = {}
+        for id, kind, used_s in self._read(query.where(changes.c.kind.startswith(USE))):
+            uses.setdefault(id, {})[kind.removeprefix(USE)] = used_s
+        return uses
 
     def cache(self, tenant: str, id: str) -> NamedCache | None:
         return next((NamedCache(*row) for row in self._read(_CACHE, tenant, id)), None)
@@ -89,20 +119,24 @@ class Queries:
         return [NamedCache(*row) for row in rows]
 
     def set_cache_expiry(self, tenant: str, id: str, expires_s: float) -> NamedCache | None:
-        change = caches.update().where(_one(caches)).values(expires_s=expires_s, updated_s=time())
+        if (cache := self.cache(tenant, id)) is None:
+            return None
+        # The last update may have come from a region whose clock is ahead.
+        cache = replace(cache, expires_s=expires_s, updated_s=max(time(), cache.updated_s + 1e-3))
         with self.database.writing() as connection:
-            row = connection.execute(change.returning(*_cache_columns), _key(tenant, id)).first()
-        return NamedCache(*row) if row else None
+            self.changes.apply(connection, Change.of(cache), time())
+        return cache
 
     def delete_cache(self, tenant: str, id: str) -> bool:
-        return self._delete(caches, tenant, id)
+        return self._delete(CACHE, tenant, id)
 
     def add_responses(self, added: Sequence[StoredResponse]) -> None:
         rows = [{c.name: getattr(each, c.name) for c in _response_columns} for each in added]
         with self.database.writing() as connection:
             for each in added:
                 if each.previous_id:
-                    _renew(connection, _key(each.tenant, each.previous_id), each.expires_s)
+                    self._renew(connection, each.tenant, each.previous_id, each.expires_s)
+            self.changes.note(connection, list(map(Change.of, added)))
             connection.execute(_ADD_RESPONSE, rows)
 
     def response(self, tenant: str, id: str) -> StoredResponse | None:
@@ -126,7 +160,27 @@ class Queries:
         return turns[::-1]
 
     def delete_response(self, tenant: str, id: str) -> bool:
-        return self._delete(responses, tenant, id)
+        return self._delete(RESPONSE, tenant, id)
+
+    def merge(self, theirs: Sequence[Change]) -> list[Change]:
+        lacking, removed = self.changes.merge(theirs, time())
+        if removed:
+            self._scrub()
+        return lacking
+
+    def copies(self, wanted: Sequence[Change]) -> tuple[list[Copy], Sequence[Change]]:
+        copies, size_bytes = [], 0
+        for done, change in enumerate(wanted):
+            key = change.tenant, change.id
+            if size_bytes >= _BATCH_BYTES:
+                return copies, wanted[done:]
+            if change.kind == RESPONSE and (response := self.response(*key)):
+                copies.append(Copy(response))
+                size_bytes += len(response.content) + len(response.body)
+            elif (cache := self.cache(*key)) and (content := self.cache_content(*key)) is not None:
+                copies.append(Copy(cache=cache, content=content))
+                size_bytes += len(content)
+        return copies, ()
 
     def add_usage(self, hours: Sequence[HourOfUsage]) -> None:
         insert = self.database.upsert(usage)
@@ -149,16 +203,25 @@ class Queries:
             for row in self._read(period.order_by(*usage.primary_key))
         ]
 
+    def usage_totals(self, since_s: float, until_s: float) -> dict[tuple[str, str], Tally]:
+        names = usage.c.tenant, usage.c.model
+        # PostgreSQL would make a Decimal of a sum of integers.
+        sums = [func.sum(usage.c[name]).cast(usage.c[name].type) for name in _COUNTS]
+        period = select(*names, *sums).where(usage.c.hour_s >= since_s, usage.c.hour_s < until_s)
+        rows = self._read(period.group_by(*names))
+        return {(tenant, model): Tally(*counts) for tenant, model, *counts in rows}
+
     def purge(self) -> bool:
         """Removes expired rows, and what deleted ones have left. True if there may be more."""
         more = False
-        for table in (caches, responses):
+        for table in (caches, responses, changes):
             expired = select(*table.primary_key).where(~_live(table)).limit(_PURGE_ROWS)
             if keys := [tuple(row) for row in self._read(expired)]:
                 removal = table.delete().where(tuple_(*table.primary_key).in_(keys), ~_live(table))
                 with self.database.writing() as connection:
                     connection.execute(removal, {"now_s": time()})
-                self._needs_scrub = True
+                if table is not changes:
+                    self._needs_scrub = True
                 more |= len(keys) == _PURGE_ROWS
         if self._needs_scrub and not more:
             self._scrub()
@@ -168,12 +231,27 @@ class Queries:
         with self.database.reading() as connection:
             return connection.execute(query, _key(tenant, id)).all()
 
-    def _delete(self, table: Table, tenant: str, id: str) -> bool:
+    def _delete(self, kind: str, tenant: str, id: str) -> bool:
+        table = TABLES[kind]
+        if not (rows := self._read(select(table.c.expires_s).where(_one(table)), tenant, id)):
+            return False
+        change = Change(tenant, id, kind, DELETED, 0, rows[0].expires_s + REMEMBER_S)
         with self.database.writing() as connection:
-            found = connection.execute(table.delete().where(_one(table)), _key(tenant, id)).rowcount
-        if found:
-            self._scrub()
-        return bool(found)
+            found = self.changes.apply(connection, change, time())
+        self._scrub()
+        return found
+
+    def _renew(self, connection: Connection, tenant: str, id: str, until_s: float) -> None:
+        key = _key(tenant, id)
+        stale_s = until_s - (until_s - key["now_s"]) * _RENEWAL_STEP
+        stale = [
+            Change(tenant, id, RESPONSE, until_s, until_s, until_s)
+            for id, expires_s in connection.execute(_EXPIRIES, key)
+            if expires_s is not None and key["now_s"] < expires_s < stale_s
+        ]
+        if stale:
+            self.changes.note(connection, stale)
+            connection.execute(_RENEW, [key | {"wanted": c.id, "until_s": until_s} for c in stale])
 
     def _scrub(self) -> None:
         # Cleared first, so that a delete on another thread meanwhile is not forgotten.
@@ -183,17 +261,6 @@ class Queries:
         finally:
             if not done:
                 self._needs_scrub = True
-
-
-def _renew(connection: Connection, key: dict[str, Any], until_s: float) -> None:
-    stale_s = until_s - (until_s - key["now_s"]) * _RENEWAL_STEP
-    stale = [
-        key | {"wanted": id, "until_s": until_s}
-        for id, expires_s in connection.execute(_EXPIRIES, key)
-        if expires_s is not None and expires_s < stale_s
-    ]
-    if stale:
-        connection.execute(_RENEW, stale)
 
 
 def _key(tenant: str, id: str) -> dict[str, Any]:

@@ -3,17 +3,24 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import time
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from warmroute.router.errors import ApiError
 from warmroute.router.store.errors import StoreDown
-from warmroute.router.store.records import HourOfUsage, NamedCache, StoredResponse, Tally
+from warmroute.router.store.records import (
+    Change,
+    Copy,
+    HourOfUsage,
+    NamedCache,
+    StoredResponse,
+    Tally,
+)
 
 if TYPE_CHECKING:
     from warmroute.router.store.queries import Queries
@@ -34,6 +41,18 @@ class StoreSettings:
     response_lifetime_s: float = 30 * 86400
 
 
+class Abroad(Protocol):
+    """The stores of a tenant's other regions, as far as they answer in time."""
+
+    async def find(self, tenant: str, look: Callable[[], Awaitable[_T | None]]) -> _T | None:
+        """Catches up with them until `look` finds something here."""
+
+    async def catch_up(self, tenant: str) -> None: ...
+
+    async def announce(self, tenant: str) -> None:
+        """Has them catch up with this one."""
+
+
 class Store:
     """A write has reached the disk when its call returns. Another tenant's record, an expired one
     and a missing one look alike. Calls raise ApiError while the database cannot be used."""
@@ -42,6 +61,7 @@ class Store:
         self._settings = settings
         # Why the last call failed, if it did.
         self.problem: str | None = None
+        self.abroad: Abroad | None = None
         # A database in memory has one connection.
         self._threads = ThreadPoolExecutor(4 if settings.place else 1, "store")
         self._opening = threading.Lock()
@@ -69,22 +89,31 @@ class Store:
         await self._call(lambda sql: sql.add_cache(cache, content))
 
     async def cache(self, tenant: str, id: str) -> NamedCache | None:
-        return await self._call(lambda sql: sql.cache(tenant, id))
+        return await self._find(tenant, lambda sql: sql.cache(tenant, id))
 
     async def cache_content(self, tenant: str, id: str) -> bytes | None:
-        return await self._call(lambda sql: sql.cache_content(tenant, id))
+        return await self._find(tenant, lambda sql: sql.cache_content(tenant, id))
 
     async def caches(self, tenant: str, after_id: str = "", limit: int = 100) -> list[NamedCache]:
+        if self.abroad and not after_id:
+            await self.abroad.catch_up(tenant)
         return await self._call(lambda sql: sql.caches(tenant, after_id, limit))
 
     async def all_caches(self) -> list[NamedCache]:
         return await self._call(lambda sql: sql.all_caches())
 
+    async def use_cache(self, cache: NamedCache, region: str) -> None:
+        await self._call(lambda sql: sql.use_cache(cache, region))
+
+    async def cache_uses(self) -> dict[str, dict[str, float]]:
+        """By cache id and region, when `use_cache` was last called."""
+        return await self._call(lambda sql: sql.cache_uses())
+
     async def set_cache_expiry(self, tenant: str, id: str, expires_s: float) -> NamedCache | None:
-        return await self._call(lambda sql: sql.set_cache_expiry(tenant, id, expires_s))
+        return await self._change(tenant, lambda sql: sql.set_cache_expiry(tenant, id, expires_s))
 
     async def delete_cache(self, tenant: str, id: str) -> bool:
-        return await self._call(lambda sql: sql.delete_cache(tenant, id))
+        return bool(await self._change(tenant, lambda sql: sql.delete_cache(tenant, id) or None))
 
     async def add_response(
         self, tenant: str, id: str, previous_id: str | None, content: bytes, body: bytes = b""
@@ -99,14 +128,35 @@ class Store:
         await asyncio.shield(written)
 
     async def response(self, tenant: str, id: str) -> StoredResponse | None:
-        return await self._call(lambda sql: sql.response(tenant, id))
+        return await self._find(tenant, lambda sql: sql.response(tenant, id))
 
     async def conversation(self, tenant: str, id: str) -> list[StoredResponse] | None:
         """The turns up to this one, oldest first, or None if any of them is gone."""
-        return await self._call(lambda sql: sql.conversation(tenant, id))
+        return await self._find(tenant, lambda sql: sql.conversation(tenant, id))
 
     async def delete_response(self, tenant: str, id: str) -> bool:
-        return await self._call(lambda sql: sql.delete_response(tenant, id))
+        return bool(await self._change(tenant, lambda sql: sql.delete_response(tenant, id) or None))
+
+    async def changes_after(self, number: int) -> tuple[list[Change], int, bool]:
+        """A page of changes, the number to go on from, and whether there may be more."""
+        return await self._call(lambda sql: sql.changes.after(number, time()))
+
+    async def merge(self, changes: Sequence[Change]) -> list[Change]:
+        """Takes in another region's changes. Returns those whose records are lacking here."""
+        return await self._call(lambda sql: sql.merge(changes))
+
+    async def copies(self, wanted: Sequence[Change]) -> tuple[list[Copy], Sequence[Change]]:
+        """A batch of those records that are still here, and what is left for the next."""
+        return await self._call(lambda sql: sql.copies(wanted))
+
+    async def adopt(self, copies: Sequence[Copy]) -> None:
+        await self._call(lambda sql: sql.changes.adopt(copies))
+
+    async def cursor(self, source: str) -> int:
+        return await self._call(lambda sql: sql.changes.cursor(source))
+
+    async def set_cursor(self, source: str, number: int) -> None:
+        await self._call(lambda sql: sql.changes.set_cursor(source, number))
 
     def count(self, tenant: str, model: str, tally: Tally) -> None:
         """Adds to this hour's usage, in memory until the next tick."""
@@ -116,6 +166,24 @@ class Store:
         """The hours that begin in this period, oldest first."""
         await self._flush_usage()
         return await self._call(lambda sql: sql.usage(since_s, until_s))
+
+    async def usage_totals(self, since_s: float, until_s: float) -> dict[tuple[str, str], Tally]:
+        """The sums of the same hours, by tenant and model."""
+        await self._flush_usage()
+        return await self._call(lambda sql: sql.usage_totals(since_s, until_s))
+
+    async def _find(self, tenant: str, work: Callable[["Queries"], _T | None]) -> _T | None:
+        """What is missing here may have been made in another region a moment ago."""
+        found = await self._call(work)
+        if found is None and self.abroad:
+            return await self.abroad.find(tenant, lambda: self._call(work))
+        return found
+
+    async def _change(self, tenant: str, work: Callable[["Queries"], _T | None]) -> _T | None:
+        changed = await self._find(tenant, work)
+        if changed and self.abroad:
+            await self.abroad.announce(tenant)
+        return changed
 
     def _add_usage(self, key: tuple[str, str, int], tally: Tally) -> None:
         if key not in self._usage:

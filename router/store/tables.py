@@ -83,4 +83,27 @@ usage = Table(
     Column("uncached_tokens", BigInteger, nullable=False),
     Column("output_tokens", BigInteger, nullable=False),
     Column("requests", BigInteger, nullable=False),
+    Column("saved_s", Double, nullable=False, server_default="0"),
+)
+
+# A `Change` each. It holds no content.
+changes = Table(
+    "warmroute_changes",
+    metadata,
+    Column("tenant", AnyText, primary_key=True),
+    Column("id", AnyText, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("version", Double, nullable=False),
+    Column("ends_s", Double, nullable=False),
+    Column("expires_s", Double, nullable=False, index=True),
+    # Its place in the order that other regions read changes in. Null until one asks.
+    Column("number", BigInteger, index=True),
+)
+
+# How far this region has read each other's changes.
+cursors = Table(
+    "warmroute_cursors",
+    metadata,
+    Column("source", Text, primary_key=True),
+    Column("number", BigInteger, nullable=False),
 )

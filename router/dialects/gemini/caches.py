@@ -1,13 +1,19 @@
-"""Named caches: the store says which exist, and each router keeps a lease on every one."""
+"""Named caches: the store says which exist, and the leading router keeps a lease on each.
+
+Among several regions, the lease is kept wherever the cache is in use, and where it was used last.
+"""
 
 import asyncio
 import logging
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from secrets import token_hex
 from time import time
 from typing import NoReturn
 
+from cachetools import TTLCache
 from msgspec.json import encode
 
 from warmroute.router.dialects import Marker, Request
@@ -15,6 +21,7 @@ from warmroute.router.dialects.engine_request import chat_fields
 from warmroute.router.dialects.gemini.request import PREAMBLE, Fields, prompt_fields
 from warmroute.router.dialects.gemini.wire import top_level
 from warmroute.router.errors import ApiError
+from warmroute.router.exchange import Exchange
 from warmroute.router.gateway import Gateway
 from warmroute.router.prompt.prompt import TOOLS
 from warmroute.router.store import NamedCache, Store
@@ -27,6 +34,10 @@ PREFIX = "cachedContents/"
 SYNC_S = 5.0
 # Re-warming waits in the queue behind everything that a user is waiting for.
 _LAST = 2**31 - 1
+# A cache is in use in a region whose router is asked for it this often in IN_USE_S. Fewer requests
+# can go to the region that has it.
+USES = 3
+IN_USE_S = 600.0
 
 
 class NamedCaches:
@@ -36,7 +47,9 @@ class NamedCaches:
         self._tenants = tenants
         # By id, each cache as it was when this router last asked for its lease.
         self._leased: dict[str, NamedCache] = {}
+        self._uses: TTLCache[str, Iterator[int]] = TTLCache(1 << 16, IN_USE_S)
         self._changed = asyncio.Event()
+        gateway.fleet.team.on_change.append(self._start_over)
         self._syncing = asyncio.create_task(self._keep_in_sync())
 
     async def close(self) -> None:
@@ -54,12 +67,18 @@ class NamedCaches:
         content = encode(kept | {"model": model})
         try:
             # First, so that a cache which no engine would take is never stored.
-            cache = replace(cache, tokens=await self._warm(tenant, cache, content))
+            exchange = await self._warm(tenant, cache, content)
+            assert exchange.usage
+            cache = replace(cache, tokens=exchange.marked_tokens[0] or exchange.usage.prompt_tokens)
+            if self._store.abroad:
+                # Before the cache, or other regions could find it with no holder and warm it.
+                await self._store.use_cache(cache, exchange.served_in)
             await self._store.add_cache(cache, content)
         except BaseException:
-            self._end_lease(cache)
+            self._end_lease(cache.id)
             raise
-        self._leased[cache.id] = cache
+        if exchange.served_in == self._gateway.region and self._gateway.fleet.team.leads:
+            self._leased[cache.id] = cache
         return cache
 
     async def get(self, tenant: Tenant, id: str) -> NamedCache:
@@ -70,7 +89,13 @@ class NamedCaches:
 
     async def content(self, tenant: Tenant, id: str) -> bytes:
         """JSON of the fields that the cache was made from, with `model`."""
-        return await self._store.cache_content(tenant.name, id) or _refuse()
+        content = await self._store.cache_content(tenant.name, id) or _refuse()
+        if self._store.abroad and next(self._uses.setdefault(id, count(1))) == USES:
+            cache = await self.get(tenant, id)
+            if self._can_warm(cache):
+                await self._store.use_cache(cache, self._gateway.region)
+                self._changed.set()
+        return content
 
     async def set_expiry(self, tenant: Tenant, id: str, expires_s: float) -> NamedCache:
         cache = await self._store.set_cache_expiry(tenant.name, id, expires_s) or _refuse()
@@ -80,14 +105,18 @@ class NamedCaches:
     async def delete(self, tenant: Tenant, id: str) -> None:
         if not await self._store.delete_cache(tenant.name, id):
             _refuse()
-        if cache := self._leased.pop(id, None):
-            self._end_lease(cache)
+        self._end_lease(id)
+
+    def _start_over(self) -> None:
+        self._leased.clear()
+        self._changed.set()
 
     async def _keep_in_sync(self) -> None:
         while True:
             self._changed.clear()
             try:
-                await self._sync()
+                if self._gateway.fleet.team.leads:
+                    await self._sync()
             except ApiError:
                 pass  # The store logs its own trouble.
             except Exception as error:
@@ -102,13 +131,27 @@ class NamedCaches:
         # Taken first: a cache that is created during the query is not a deleted one.
         known = set(self._leased)
         live = await self._store.all_caches()
+        if self._store.abroad:
+            uses = await self._store.cache_uses()
+            live = [cache for cache in live if self._belongs_here(uses.get(cache.id, {}))]
         for id in known - {cache.id for cache in live}:
-            if gone := self._leased.pop(id, None):
-                self._end_lease(gone)
+            self._end_lease(id)
         for cache in live:
-            leased, model = self._leased.get(cache.id), self._gateway.fleet.models.get(cache.model)
-            if leased != cache and model and model.pool.ready:
+            if self._leased.get(cache.id) != cache and self._can_warm(cache):
                 await self._rewarm(cache)
+
+    def _belongs_here(self, used_s: Mapping[str, float]) -> bool:
+        """One from before there were regions is kept by all, until one of them uses it."""
+        own_s = used_s.get(self._gateway.region, 0)
+        # A region that goes on using it says so again only in its next period.
+        return own_s >= min(max(used_s.values(), default=0), time() - 2 * IN_USE_S)
+
+    def _can_warm(self, cache: NamedCache) -> bool:
+        fleet, tenant = self._gateway.fleet, self._tenants.named(cache.tenant)
+        pool = model.pool if (model := fleet.models.get(cache.model)) else None
+        # A database that regions share also has the caches of tenants that may not be served here.
+        allowed = tenant and tenant.allows(self._gateway.region)
+        return bool(allowed and pool and pool.ready and any(pool.usable()))
 
     async def _rewarm(self, cache: NamedCache) -> None:
         tenant = self._tenants.named(cache.tenant)
@@ -125,16 +168,14 @@ class NamedCaches:
 
     async def _warm(
         self, tenant: Tenant, cache: NamedCache, content: bytes, priority: int = 0
-    ) -> int:
-        """Returns the tokens that the cache holds."""
+    ) -> Exchange:
         request = await asyncio.to_thread(_warming, cache, content, priority)
-        exchange = await self._gateway.prewarm(tenant, request)
-        assert exchange.usage
-        return exchange.marked_tokens[0] or exchange.usage.prompt_tokens
+        return await self._gateway.prewarm(tenant, request)
 
-    def _end_lease(self, cache: NamedCache) -> None:
-        if model := self._gateway.fleet.models.get(cache.model):
-            model.pool.dispatcher.scheduler.end_lease(PREFIX + cache.id)
+    def _end_lease(self, id: str) -> None:
+        self._leased.pop(id, None)
+        for pool in self._gateway.fleet.pools.values():
+            pool.dispatcher.end_lease(PREFIX + id)
 
 
 def _warming(cache: NamedCache, content: bytes, priority: int) -> Request:

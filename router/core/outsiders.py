@@ -28,10 +28,11 @@ class Outsiders:
     def note_own(self, in_flight: int) -> None:
         self._peaks[0] = max(self._peaks[0], in_flight)
 
-    def observe(self, heartbeat: Heartbeat, in_flight: int, now_s: float) -> None:
-        load = heartbeat.load
+    def observe(self, heartbeat: Heartbeat, in_flight: int, now_s: float) -> bool:
+        """Returns whether the count has changed."""
+        load, before = heartbeat.load, self._count
         if load.read_at_s == self._read_at_s:
-            return
+            return False
         self._read_at_s = load.read_at_s
         drifted_s = self._offset_s + _DRIFT * (now_s - self._offset_at_s)
         self._offset_s, self._offset_at_s = min(drifted_s, now_s - heartbeat.made_at_s), now_s
@@ -41,3 +42,4 @@ class Outsiders:
         excess = max(load.running + load.waiting - max(self._peaks), 0)
         self._count, self._last_excess = min(excess, self._last_excess), excess
         self._peaks = [in_flight, self._peaks[0]]
+        return self._count != before

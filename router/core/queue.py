@@ -67,8 +67,12 @@ class Queue:
             self._busy, key=lambda lane: (lane.body_bytes if by_bytes else lane.work) / lane.weight
         ).entries[-1][3]
 
-    def missing(self, digest: int) -> list[Ticket]:
-        return list(self._missing.get(digest, ()))
+    def lengths(self) -> dict[str, int]:
+        """By tenant."""
+        return {lane.entries[0][3].job.share.tenant: len(lane.entries) for lane in self._busy}
+
+    def missing(self, digest: int, limit: int) -> list[Ticket]:
+        return list(islice(self._missing.get(digest, ()), limit))
 
     def add(self, ticket: Ticket) -> None:
         """Its `work` and `missing` must not change until it is removed."""
@@ -99,10 +103,15 @@ class Queue:
 
     def charge(self, tenant: str, work: float) -> None:
         lane = self._lanes[tenant]
-        self._clock = max(self._clock, min(other.clock for other in (lane, *self._busy)))
+        least = lane.clock
+        for other in self._busy:
+            least = min(least, other.clock)
+        self._clock = max(self._clock, least)
         lane.clock += work / lane.weight
 
     def _count(self, lane: _Lane, ticket: Ticket, sign: int) -> None:
-        for total in (self, lane):
-            total.work += sign * ticket.work
-            total.body_bytes += sign * ticket.job.body_bytes
+        work, body_bytes = sign * ticket.work, sign * ticket.job.body_bytes
+        self.work += work
+        lane.work += work
+        self.body_bytes += body_bytes
+        lane.body_bytes += body_bytes

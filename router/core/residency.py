@@ -3,6 +3,7 @@
 from collections.abc import Container, Sequence
 
 from warmroute.protos.heartbeat_pb2 import CPU, DISK, GPU, Heartbeat
+from warmroute.router.core.digest_set import DigestSet
 
 
 class StreamGap(Exception):
@@ -17,6 +18,7 @@ def held_blocks(digests: Sequence[int], held: Container[int], known: int = 0) ->
     low, high = known, len(digests)
     if low == high or digests[low] not in held:
         return low
+    low += 1
     while low < high:
         middle = (low + high) // 2
         if digests[middle] in held:
@@ -33,7 +35,7 @@ def reusable_tokens(blocks: int, block_size: int, prompt_tokens: int) -> int:
 
 class Residency:
     def __init__(self) -> None:
-        self.tiers: dict[int, set[int]] = {GPU: set(), CPU: set(), DISK: set()}
+        self.tiers: dict[int, DigestSet] = {tier: DigestSet() for tier in (GPU, CPU, DISK)}
         self.blocks = self.tiers[GPU]
         # The slower tiers that have ever held anything, fastest first.
         self.offloaded: list[int] = []
@@ -41,15 +43,17 @@ class Residency:
 
     def apply(self, heartbeat: Heartbeat) -> None:
         if heartbeat.snapshot:
-            for tier in self.tiers.values():
-                tier.clear()
+            self.tiers = {tier: DigestSet() for tier in self.tiers}
+            self.blocks = self.tiers[GPU]
         elif (heartbeat.epoch, heartbeat.sequence) != self._expected:
             self._expected = None
             raise StreamGap(f"heartbeat {heartbeat.sequence} does not follow the last one")
         self._expected = (heartbeat.epoch, heartbeat.sequence + 1)
         for change in heartbeat.changes:
-            tier = self.tiers[change.tier]
-            tier.difference_update(change.removed)
-            tier.update(change.stored)
-            if change.tier != GPU and change.tier not in self.offloaded:
-                self.offloaded = sorted((*self.offloaded, change.tier))
+            tier = change.tier
+            self.tiers[tier].change(change.stored, change.removed)
+            if tier != GPU and tier not in self.offloaded:
+                self.offloaded = sorted((*self.offloaded, tier))
+
+    def anywhere(self, digest: int) -> bool:
+        return any(digest in tier for tier in self.tiers.values())

@@ -6,13 +6,16 @@ job that it has been given or has made must be finished, unless it was refused.
 
 from collections import OrderedDict
 from collections.abc import Container
+from itertools import takewhile
 from math import inf
 
 from warmroute.protos.heartbeat_pb2 import Heartbeat
+from warmroute.router.core.board import Board
 from warmroute.router.core.cost import Costs, Weights
+from warmroute.router.core.groups import Groups
 from warmroute.router.core.health import Health
 from warmroute.router.core.job import Decision, Job, Placement, QueueLimits, Recall, Refusal, Upkeep
-from warmroute.router.core.planner import Round
+from warmroute.router.core.planner import Offer, Round
 from warmroute.router.core.queue import Queue
 from warmroute.router.core.rates import Rates
 from warmroute.router.core.rebalancer import Rebalancer
@@ -20,13 +23,21 @@ from warmroute.router.core.residency import StreamGap
 from warmroute.router.core.reuse import Reuse
 from warmroute.router.core.ring import Ring
 from warmroute.router.core.shelter import Shelter
-from warmroute.router.core.shortlist import able, has_cooled, shortlist
+from warmroute.router.core.shortlist import has_cooled, shortlist
 from warmroute.router.core.spans import Span
 from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
+from warmroute.router.core.wide_round import WideRound
 
 # A round looks at this many jobs, and one more for each worker, so a long queue costs no more.
-_LOOK_AHEAD = 64
+_LOOK_AHEAD, _MOST_LOOK_AHEAD = 64, 192
+# In a fleet up to this size, every job weighs every worker.
+_NARROW = 32
+# When the fleet changes, a poll shortlists again about this many waiting jobs, over the workers.
+_REVISED = 512
+# For the prompts that are kept so that their prefixes can be moved. Leases keep theirs besides.
+_JOB_BYTES = 128 << 20
+_SHOWN_OFFERS = 8
 # Long enough for a dead engine's agent to say so.
 _SUSPECT_S = 2.0
 _DEFAULT_LIMITS, _DEFAULT_UPKEEP, _DEFAULT_WEIGHTS = QueueLimits(), Upkeep(), Weights()
@@ -53,8 +64,12 @@ class Scheduler:
         self.leases = self._rebalancer.leases
         self._queue = Queue()
         self._shelter = Shelter(self.rates)
+        self._groups = Groups(self._shelter)
+        self._board: Board | None = None
         self._tickets: dict[Job, Ticket] = {}
-        # Those that have never been placed, in order of arrival.
+        # The waiting jobs whose shortlists are out of date.
+        self._stale: dict[Ticket, None] = {}
+        # All that wait, in order of arrival.
         self._unplaced: OrderedDict[Ticket, None] = OrderedDict()
         # The workers that take new jobs.
         self._views: list[WorkerView] = []
@@ -73,7 +88,7 @@ class Scheduler:
         """Raises StreamGap, after which the worker is lost until its next snapshot."""
         view = self.workers.get(name)
         if view is None:
-            view = self.workers[name] = WorkerView(self.rates, self._lease_share)
+            view = self._add_worker(name)
         try:
             self._changed |= view.observe(heartbeat, now_s)
         except StreamGap:
@@ -115,6 +130,7 @@ class Scheduler:
     def suspect(self, name: str, now_s: float) -> None:
         """A call to this worker has failed, though its heartbeats may not show it yet."""
         self.workers[name].suspect_until_s = now_s + _SUSPECT_S
+        self._groups.reset(self._views, now_s)
 
     def set_ejected(self, names: Container[str], now_s: float) -> None:
         for name, view in self.workers.items():
@@ -134,6 +150,8 @@ class Scheduler:
     def submit(self, job: Job, now_s: float) -> None:
         ticket = self._tickets[job] = Ticket(job, now_s)
         self._unplaced[ticket] = None
+        # Any later, and it might be refused for a wait that its recall has caused.
+        ticket.recallable_until_s = now_s + self._limits.max_wait_s / 2
         ticket.promised_tokens = self.leases.promised_tokens(job, now_s)
         if not job.avoid and job.digests:
             self._reuse.arrive(job.digests[min(job.digests)], now_s)
@@ -146,11 +164,31 @@ class Scheduler:
         if self._changed or (self.wake_at_s is not None and self.wake_at_s <= now_s):
             if self._shelter.review(self._queue, self._views, now_s):
                 self._regroup(now_s)
+            for _ in range(min(len(self._stale), self._revised_at_once)):
+                self._requeue(next(reversed(self._stale)), now_s)
             self._changed = False
             wake_at_s = min(self._expire(now_s), self._plan(now_s), self._keep_up(now_s))
+            if self._stale:
+                wake_at_s = now_s
             self.wake_at_s = wake_at_s if wake_at_s < inf else None
         decisions, self._decisions = self._decisions, []
         return decisions
+
+    def offers(self, job: Job) -> list[tuple[str, int, float, float, float | None]]:
+        """What a placed job weighed: the cheapest, its own worker, and the one with most cached.
+
+        Each is a worker, its cached tokens, and the cost of the wait, of running and of room.
+        """
+        ticket = self._tickets.get(job)
+        offers = ticket.offers if ticket else ()
+        if ticket and len(offers) > _SHOWN_OFFERS:
+            most = max(offer.cached_tokens for offer in offers)
+            warmest = next(offer for offer in offers if offer.cached_tokens == most)
+            offers = sorted(offers, key=lambda o: (o.view is not ticket.view, o is not warmest))
+        return [
+            (o.view.info.name, o.cached_tokens, o.wait_s, o.cost_s - o.wait_s, o.room_s)
+            for o in offers[:_SHOWN_OFFERS]
+        ]
 
     def first_token(self, job: Job, now_s: float) -> None:
         ticket = self._tickets.get(job)
@@ -175,7 +213,7 @@ class Scheduler:
         view = ticket.view
         if view is None:
             self._unplaced.pop(ticket, None)
-            self._queue.remove(ticket)
+            self._dequeue(ticket)
             return
         if output_tokens is not None and not ticket.errand:
             self.health.finished(ticket, view, now_s)
@@ -195,41 +233,77 @@ class Scheduler:
             kept.use = self._reuse.release(job.digests[min(job.digests)], now_s)
         view.end(ticket, kept, now_s)
 
+    @property
+    def _revised_at_once(self) -> int:
+        return max(_REVISED // (len(self._views) or 1), 2)
+
+    def _add_worker(self, name: str) -> WorkerView:
+        view = self.workers[name] = WorkerView(self.rates, self._lease_share, len(self.workers))
+        if self._board is not None:
+            view.report_to(self._board.holders, self._board.touched)
+        elif len(self.workers) > _NARROW:
+            self._board = Board(self._costs, self._weights, self.rates)
+            for each in self.workers.values():
+                each.report_to(self._board.holders, self._board.touched)
+        return view
+
     def _regroup(self, now_s: float) -> None:
         """The set of workers has changed, or what they serve."""
         present = [view for view in self.workers.values() if view.usable and not view.handed_over]
         self._views = [view for view in present if not view.ejected] or present
-        self._ring = Ring([view for view in self._views if not view.draining])
+        staying = [view for view in self._views if not view.draining]
+        if staying != self._ring.views:
+            self._ring = Ring(staying)
+        self._groups.reset(self._views, now_s)
+        if self._board is not None:
+            self._board.regroup(self._views)
         self._rebalancer.regroup(self._views, self._ring)
         self._moving = [
             view
             for view in self.workers.values()
             if view.warming or view.draining > view.handed_over
         ]
-        self._reuse.capacity_blocks = sum(view.capacity_blocks for view in self._views)
-        for ticket in list(self._queue):
-            self._requeue(ticket, now_s)
+        self._reuse.resize(sum(view.capacity_blocks for view in self._views))
+        for view in self._views:
+            view.job_bytes = _JOB_BYTES / len(self._views)
+        self._revise(list(self._queue), now_s)
         self._changed = True
 
     def _enqueue(self, ticket: Ticket, now_s: float) -> bool:
-        views = self._shelter.allowed(ticket, able(ticket.job, self._views, now_s))
-        if not views:
+        group = self._groups.of(ticket.job, now_s)
+        if not group.views:
             self._refuse(ticket, 503, "No worker can serve this request.", 1.0)
             return False
-        shortlist(ticket, views, self._ring, len(self._tickets) - len(self._queue))
+        ticket.home = self._ring.home(ticket.job, len(self._tickets) - len(self._queue))
+        if self._board is None:
+            shortlist(ticket, group.views)
+        else:
+            ticket.settled_bits, ticket.claim = group.settled_bits, None
+            shortlist(ticket, self._board.candidates(ticket, group, now_s))
         self._queue.add(ticket)
         self._changed = True
         return True
 
-    def _requeue(self, ticket: Ticket, now_s: float) -> None:
+    def _dequeue(self, ticket: Ticket) -> None:
         self._queue.remove(ticket)
+        self._stale.pop(ticket, None)
+
+    def _requeue(self, ticket: Ticket, now_s: float) -> None:
+        self._dequeue(ticket)
         self._enqueue(ticket, now_s)
+
+    def _revise(self, tickets: list[Ticket], now_s: float) -> None:
+        """Shortlist them again: a few now, and the rest in later polls or when their turn comes."""
+        at_once = self._revised_at_once
+        for ticket in tickets[:at_once]:
+            self._requeue(ticket, now_s)
+        self._stale |= dict.fromkeys(reversed(tickets[at_once:]))
 
     def _refuse(self, ticket: Ticket, status: int, reason: str, retry_after_s: float) -> None:
         del self._tickets[ticket.job]
         self._unplaced.pop(ticket, None)
         if ticket in self._queue:
-            self._queue.remove(ticket)
+            self._dequeue(ticket)
         self._decisions.append(Refusal(ticket.job, status, reason, retry_after_s))
 
     def _backlog_s(self) -> float:
@@ -259,36 +333,55 @@ class Scheduler:
         self._wanted = ()
         if not self._queue:
             return inf
-        plan = Round(self._views, self._costs, self._weights, self.rates, now_s)
+        plan = (
+            Round(self._views, self._costs, self._weights, self.rates, now_s)
+            if self._board is None
+            else WideRound(self._board, self._costs, self._weights, self.rates, now_s)
+        )
         self._wanted = plan.wanted
+        queue, revisions = self._queue, self._revised_at_once
         seen: set[Ticket] = set()
         placed = True
-        while placed and plan.open:
+        while placed and queue and not plan.over:
             placed = False
-            for ticket in self._queue.first(_LOOK_AHEAD + len(self._views)):
-                if not plan.open:
-                    break
-                if ticket in seen or ticket not in self._queue:
+            for ticket in queue.first(min(_LOOK_AHEAD + len(self._views), _MOST_LOOK_AHEAD)):
+                if ticket in self._stale:
+                    if (revisions := revisions - 1) < 0:
+                        return now_s
+                    self._requeue(ticket, now_s)
+                if ticket in seen or ticket not in queue:
                     continue
                 seen.add(ticket)
-                choice = plan.choose(ticket)
-                # A touch would only wait behind a prefill that is to be recalled.
-                free = choice and not choice.recalled
-                if choice and free and self._rebalancer.protect(ticket, choice.view, now_s):
-                    self._hand_out_errands()
-                    plan.survey(choice.view)
-                    plan.open.pop(choice.view, None)
-                elif choice:
-                    self._queue.remove(ticket)
-                    if choice.recalled:
-                        self._recall(choice.recalled, choice.view, now_s)
-                        seen.add(choice.recalled)
-                    self._place(ticket, choice.view, now_s)
-                    plan.survey(choice.view)
-                    placed = True
-                elif has_cooled(ticket):
-                    self._requeue(ticket, now_s)
-        return plan.wake_at_s if self._queue else inf
+                if views := plan.candidates(ticket):
+                    placed |= self._decide(ticket, plan.choose(ticket, views), plan, seen, now_s)
+                if plan.over:
+                    break
+        return plan.wake_at_s if queue else inf
+
+    def _decide(
+        self, ticket: Ticket, offer: Offer | None, plan: Round, seen: set[Ticket], now_s: float
+    ) -> bool:
+        """Returns whether the job was placed."""
+        if offer is None:
+            if has_cooled(ticket):
+                self._requeue(ticket, now_s)
+            return False
+        view, recalled = offer.view, offer.recalled
+        # A touch would only wait behind a prefill that is to be recalled.
+        if not recalled and self._rebalancer.protect(ticket, view, now_s):
+            self._hand_out_errands()
+            plan.survey(view)
+            plan.close(view)
+            return False
+        self._dequeue(ticket)
+        if recalled:
+            self._recall(recalled, view, now_s)
+            seen.add(recalled)
+        ticket.offers = plan.offers
+        self._place(ticket, view, now_s)
+        if self._queue:
+            plan.survey(view)
+        return True
 
     def _keep_up(self, now_s: float) -> float:
         """Give spare time to errands, and end the drains and joins that are over."""
@@ -329,13 +422,17 @@ class Scheduler:
         self._decisions.append(
             Placement(job, view.info.name, predicted, leases, most, saved_token_s)
         )
-        if ticket.stored_blocks < len(ticket.digests):
-            for sibling in self._queue.missing(ticket.digests[ticket.stored_blocks])[:_LOOK_AHEAD]:
-                self._requeue(sibling, now_s)
+        if self._queue and ticket.stored_blocks < len(ticket.digests):
+            brought = ticket.digests[ticket.stored_blocks]
+            self._revise(self._queue.missing(brought, _LOOK_AHEAD), now_s)
 
     def _recall(self, ticket: Ticket, view: WorkerView, now_s: float) -> None:
         if ticket.most_cached_tokens is None:
             ticket.most_cached_tokens = ticket.cached_tokens
         view.recall(ticket, now_s)
         self._decisions.append(Recall(ticket.job))
+        older = list(takewhile(lambda other: other.arrived_s < ticket.arrived_s, self._unplaced))
+        self._unplaced[ticket] = None
+        for other in (ticket, *reversed(older)):
+            self._unplaced.move_to_end(other, last=False)
         self._enqueue(ticket, now_s)

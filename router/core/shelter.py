@@ -4,11 +4,12 @@ Turns in the queue are not enough: under a flood every worker is always in the m
 step, and its cache is soon flushed.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, exp, inf
 
+from warmroute.router.core.job import Job
+from warmroute.router.core.queue import Queue
 from warmroute.router.core.rates import Rates
 from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
@@ -41,21 +42,26 @@ class Shelter:
 
     def note(self, ticket: Ticket, now_s: float) -> None:
         share = ticket.job.share
-        tenant = self._tenants.setdefault(share.tenant, _Tenant(share.weight, now_s))
+        tenant = self._tenants.get(share.tenant)
+        if tenant is None:
+            tenant = self._tenants[share.tenant] = _Tenant(share.weight, now_s)
         tenant.work = tenant.work * exp((tenant.seen_s - now_s) / _MEMORY_S) + ticket.work
         tenant.seen_s = now_s
 
-    def allowed(self, ticket: Ticket, views: list[WorkerView]) -> list[WorkerView]:
-        if ticket.job.share.tenant not in self._flooding:
-            return views
-        return [view for view in views if view not in self._views] or views
+    def floods(self, job: Job) -> bool:
+        return job.share.tenant in self._flooding
 
-    def review(self, waiting: Iterable[Ticket], views: Sequence[WorkerView], now_s: float) -> bool:
+    def outside(self, views: list[WorkerView]) -> list[WorkerView]:
+        """Those of `views` that a flood may use."""
+        sheltered = set(self._views)
+        return [view for view in views if view not in sheltered] or views
+
+    def review(self, queue: Queue, views: Sequence[WorkerView], now_s: float) -> bool:
         """Returns whether what is allowed has changed."""
         if len(self._tenants) < 2 or now_s < self._review_at_s:
             return False
         self._review_at_s = now_s + _REVIEW_S
-        for name, jobs in Counter(ticket.job.share.tenant for ticket in waiting).items():
+        for name, jobs in queue.lengths().items():
             if jobs > _FLOOD_JOBS * len(views):
                 self._tenants[name].floods_until_s = now_s + _MEMORY_S / 3
         flooding = {name for name, tenant in self._tenants.items() if now_s < tenant.floods_until_s}

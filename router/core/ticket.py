@@ -2,12 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import TYPE_CHECKING
 
 from warmroute.router.core.job import Job
+from warmroute.router.core.spans import Span
 
 if TYPE_CHECKING:
+    from warmroute.router.core.planner import Offer
     from warmroute.router.core.view import WorkerView
+
+
+@dataclass(slots=True)
+class Claim:
+    """A job's choice to wait for a worker, which in a large fleet stands for a while."""
+
+    view: "WorkerView"
+    until_s: float
+    work_s: float
+    blocks: int
+    # Whether it waits for room and not for a prefill, and if so, whether only for the guard.
+    ready: bool
+    guards: bool
+    # The worker's count of changes at the time.
+    changes: int
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +37,7 @@ class Ticket:
     copied: bool = False
     # Another scheduler placed it, so its times are not known.
     adopted: bool = False
+    recallable_until_s: float = -inf
     # Set once it has been recalled.
     most_cached_tokens: int | None = None
 
@@ -26,6 +45,11 @@ class Ticket:
     held: dict["WorkerView", int] = field(default_factory=dict)
     holders: Sequence["WorkerView"] = ()
     home: "WorkerView | None" = None
+    # In a large fleet `held` has only some workers. These are the bits of all that it may weigh
+    # besides, and of those that have its prefix, by how much of it.
+    settled_bits: int = 0
+    holding: Sequence[int] = ()
+    claim: Claim | None = None
     # How much of its prompt a lease has promised as a hit.
     promised_tokens: int = 0
     # The worker whose leases were last touched on its account.
@@ -39,6 +63,9 @@ class Ticket:
 
     # Once placed.
     view: "WorkerView | None" = None
+    offers: Sequence["Offer"] = ()
+    # The spans that it has pushed out of the view, and will out of the engine unless it is aborted.
+    shed: Sequence[Span] = ()
     digests: Sequence[int] = ()
     cached_tokens: int = 0
     # With room for the reply.

@@ -1,6 +1,7 @@
 """What a router believes about one worker: its cache, and the jobs that it has been sent."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from math import inf
 
 from warmroute.protos.heartbeat_pb2 import (
@@ -13,8 +14,10 @@ from warmroute.protos.heartbeat_pb2 import (
     Load,
     WorkerInfo,
 )
+from warmroute.router.core.holders import Holders, landmarks
 from warmroute.router.core.job import Job
 from warmroute.router.core.outsiders import Outsiders
+from warmroute.router.core.pinned import Pinned
 from warmroute.router.core.rates import Mean, Pace, Rates
 from warmroute.router.core.residency import Residency, held_blocks, reusable_tokens
 from warmroute.router.core.spans import Span, Spans, common_blocks, longest_shared
@@ -30,7 +33,9 @@ _MIN_PATIENCE_S = 1.0
 
 
 class WorkerView:
-    def __init__(self, rates: Rates, lease_share: float) -> None:
+    def __init__(self, rates: Rates, lease_share: float, number: int = 0) -> None:
+        # Stands for it in a set of workers.
+        self.bit = 1 << number
         self.info = WorkerInfo()
         self.epoch: int | None = None
         self.load = Load()
@@ -47,6 +52,7 @@ class WorkerView:
         self.suspect_until_s = -inf
         self.block_size = self.capacity_blocks = 1
         self.residency = Residency()
+        self.evicted_blocks = 0
         self.outsiders = Outsiders()
         self.pace = Pace(rates.pace.token_s)
         # How much of a prompt the engine computes in a step.
@@ -62,6 +68,8 @@ class WorkerView:
         self.pinned_blocks = 0
         # The rest of the cache, in the order in which the engine will evict it.
         self.idle = Spans()
+        # The memory that the jobs of those spans may take.
+        self.job_bytes = inf
         # The spans that the last job pushed out.
         self.shed: list[Span] = []
         # The blocks under lease, and how many of them jobs in flight hold.
@@ -69,6 +77,12 @@ class WorkerView:
         self.pinned_leased_blocks = 0
         # Until then the fleet has more marks than room, and keeps no memory free for leases.
         self.crowded_until_s = -inf
+        # Counts whatever could change what it is ready for, or what a job would cost.
+        self.changes = 0
+        # In a large fleet: where to tell of those changes, and of the blocks that it has.
+        self._touched: dict[WorkerView, None] = {}
+        self._holders: Holders | None = None
+        self._pinned = Pinned()
         self._lease_share = lease_share
         self._rates = rates
         # Prompts that the engine is to store, so that their siblings can follow before any event,
@@ -84,6 +98,10 @@ class WorkerView:
         return len(self.residency.blocks)
 
     @property
+    def settled(self) -> bool:
+        return not (self.draining or self.warming)
+
+    @property
     def drained(self) -> bool:
         return self.handed_over and not self.running
 
@@ -94,6 +112,10 @@ class WorkerView:
     @property
     def token_s(self) -> float:
         return (self.pace if self.pace.evidence else self._rates.pace).token_s
+
+    def report_to(self, holders: Holders, touched: dict["WorkerView", None]) -> None:
+        self._holders, self._touched = holders, touched
+        holders.add(self.bit, self._landmarks())
 
     def serves(self, job: Job) -> bool:
         info = self.info
@@ -111,7 +133,7 @@ class WorkerView:
             guess = 0
         held = held_blocks(digests, resident, guess)
         if self._promised:
-            return longest_shared(digests, (other for other, _ in self._promised.values()), held)
+            return longest_shared(digests, [other for other, _ in self._promised.values()], held)
         return held
 
     def has(self, digests: Sequence[int]) -> bool:
@@ -134,7 +156,7 @@ class WorkerView:
 
     def pinned_prefix(self, digests: Sequence[int]) -> int:
         """How many of a prompt's leading blocks the jobs in flight hold already."""
-        return longest_shared(digests, (ticket.digests for ticket in self.running))
+        return self._pinned.shared_blocks(digests)
 
     def victims(self, digests: Sequence[int], new_blocks: int) -> Iterator[tuple[Span, int]]:
         """What making room for a prompt's `new_blocks` evicts: spans, and how much of each tail."""
@@ -152,6 +174,12 @@ class WorkerView:
 
     def observe(self, heartbeat: Heartbeat, now_s: float) -> bool:
         """Returns whether a prefill has moved on. Raises StreamGap."""
+        snapshot, holders = heartbeat.snapshot, self._holders
+        if snapshot:
+            for ticket in list(self._promised):
+                self._break_promise(ticket)
+            if holders is not None:
+                holders.remove(self.bit, self._landmarks())
         self.residency.apply(heartbeat)
         if heartbeat.HasField("worker"):
             info = self.info = heartbeat.worker
@@ -159,47 +187,65 @@ class WorkerView:
             # An engine that does not say is never taken to be full.
             self.capacity_blocks = info.capacity_blocks or 1 << 20
         self.load, self.knowledge = heartbeat.load, heartbeat.knowledge
-        if heartbeat.snapshot:
+        if snapshot:
+            self._touch()
             self.outsiders = Outsiders()
-            self._promised.clear()
             for span in list(self.idle):
                 if span.digests[span.start] not in self.residency.blocks:
                     self.idle.drop(span)
-        self.outsiders.observe(heartbeat, len(self.running), now_s)
-        stored = any(change.tier == GPU and change.stored for change in heartbeat.changes)
-        self._settle_promises(now_s)
+        if self.outsiders.observe(heartbeat, len(self.running), now_s):
+            self._touch()
+        stored = False
+        for change in heartbeat.changes:
+            if change.tier == GPU:
+                stored = stored or bool(change.stored)
+                self.evicted_blocks += len(change.removed)
+            if holders is not None:
+                gone = landmarks(change.removed, self.block_size)
+                holders.remove(self.bit, self._not_held(gone) if self.residency.offloaded else gone)
+                holders.add(self.bit, landmarks(change.stored, self.block_size))
+        for ticket, (digests, until_s) in list(self._promised.items()):
+            if stored and digests[-1] in self.residency.blocks:
+                del self._promised[ticket]
+            elif until_s <= now_s:
+                self._break_promise(ticket)
         return stored and self._follow_prefills(now_s)
 
     def start(self, ticket: Ticket, now_s: float) -> None:
         job, rates, token_s = ticket.job, self._rates, self.token_s
         digests = ticket.digests = self.digests(job)
-        self._settle_promises(now_s)
+        for late in [other for other, (_, until_s) in self._promised.items() if until_s <= now_s]:
+            self._break_promise(late)
         ticket.stored_blocks = held = self.match(digests, ticket.held.get(self, 0))
         ticket.cached_tokens, ticket.work = self.quote(job, held)
-        if self.knowledge != BLIND:
+        if self.knowledge == BLIND:
+            if self is ticket.home and not job.streams:
+                # Nothing will tell us when this is over, and most prompts sent home are warm.
+                ticket.work = 0.0
+        elif held < len(digests) or (digests and digests[-1] not in self.residency.blocks):
             self._promised[ticket] = digests, inf
-        elif self is ticket.home and not job.streams:
-            # Nothing will tell us when this is over, and most prompts sent home are warm.
-            ticket.work = 0.0
+            if self._holders is not None:
+                self._holders.add(self.bit, landmarks(digests[held:], self.block_size))
 
         ticket.view, ticket.sent_s, ticket.progress_s = self, now_s, now_s
         ticket.work_ahead = max(self.free_at_s - now_s, 0) / token_s
         self.free_at_s = max(self.free_at_s, now_s + rates.fixed_work * token_s)
         self.free_at_s += ticket.work * token_s
         ticket.give_up_s = self.free_at_s
-        if job.streams or (self.knowledge != BLIND and held < len(digests)):
+        if job.streams or (self.knowledge != BLIND and held + 1 < len(digests)):
             ticket.give_up_s += _PATIENCE * (self.free_at_s - now_s) + _MIN_PATIENCE_S
         self.prefilling[ticket] = None
         self.backlog_work += ticket.work
 
         ticket.blocks = self.blocks_for(job)
-        shared = self.pinned_prefix(digests)
+        shared = self._pinned.add(digests)
         self.running[ticket] = None
         self.outsiders.note_own(len(self.running))
         self.context_blocks += ticket.blocks
         self.pinned_blocks += ticket.blocks - shared
         self.idle.take(digests, shared)
-        self.shed = self._trim()
+        ticket.shed = self.shed = self._trim()
+        self._touch()
 
     def count_leased(self, ticket: Ticket, blocks: int) -> None:
         self.pinned_leased_blocks += blocks - ticket.leased_blocks
@@ -210,6 +256,7 @@ class WorkerView:
             del self.prefilling[ticket]
             self.backlog_work = self.backlog_work - ticket.work if self.prefilling else 0.0
             self.free_at_s = now_s + self.backlog_work * self.token_s
+            self._touch()
 
     def end(self, ticket: Ticket, kept: Span, now_s: float) -> None:
         """`kept` is what the job leaves in the cache."""
@@ -217,21 +264,27 @@ class WorkerView:
         del self.running[ticket]
         ticket.view = None
         self.count_leased(ticket, 0)
-        kept.start = self.pinned_prefix(ticket.digests)
+        kept.start = self._pinned.remove(ticket.digests)
         self.context_blocks -= ticket.blocks
         self.pinned_blocks -= ticket.blocks - kept.start
         self.idle.add(kept)
+        if kept.end < len(ticket.digests):
+            self._restore(ticket.shed)
+        ticket.shed = ()
         self._trim()
-        if self._promised.pop(ticket, None) and kept.end:
-            self._promised[ticket] = ticket.digests[: kept.end], now_s + _REPORT_GRACE_S
+        self.idle.drop_jobs(self.job_bytes)
+        self._touch()
+        if ticket in self._promised:
+            if kept.end < len(ticket.digests):
+                self._break_promise(ticket, kept.end)
+            if kept.end:
+                self._promised[ticket] = ticket.digests[: kept.end], now_s + _REPORT_GRACE_S
 
     def recall(self, ticket: Ticket, now_s: float) -> None:
         """The step under way still runs, and its blocks stay."""
         size, stored = self.block_size, ticket.stored_blocks
         done = min(stored + int(self.batch_tokens.value) // size, len(ticket.digests))
-        kept = Span(ticket.digests, 0, done, now_s)
-        kept.use = kept
-        self.end(ticket, kept, now_s)
+        self.end(ticket, Span(ticket.digests, 0, done, now_s, use=Span((), 0, 0, now_s)), now_s)
         step_s = self._rates.work(stored * size, done * size) * self.token_s
         self.free_at_s = ticket.progress_s + step_s
 
@@ -251,10 +304,27 @@ class WorkerView:
             took_s = prefilled_s - ticket.sent_s
             rates.learn_prefill(self.pace, cached, tokens, ticket.work_ahead, took_s)
 
-    def _settle_promises(self, now_s: float) -> None:
-        for ticket, (digests, until_s) in list(self._promised.items()):
-            if until_s <= now_s or not digests or digests[-1] in self.residency.blocks:
-                del self._promised[ticket]
+    def _touch(self) -> None:
+        self.changes += 1
+        self._touched[self] = None
+
+    def _landmarks(self) -> list[int]:
+        tiers = self.residency.tiers.values()
+        return [mark for tier in tiers for mark in landmarks(tier.array(), self.block_size)]
+
+    def _not_held(self, digests: list[int]) -> list[int]:
+        return [digest for digest in digests if not self.residency.anywhere(digest)]
+
+    def _break_promise(self, ticket: Ticket, kept_blocks: int = 0) -> None:
+        digests, _ = self._promised.pop(ticket)
+        if self._holders is not None:
+            unkept = digests[max(self.match(digests), kept_blocks) :]
+            self._holders.remove(self.bit, self._not_held(landmarks(unkept, self.block_size)))
+
+    def _restore(self, shed: Sequence[Span]) -> None:
+        """A job has ended before the engine evicted all that it was expected to."""
+        for span in (*islice(self.idle, 1), *reversed(shed)):
+            self.idle.restore(span, held_blocks(span.digests, self.residency.blocks))
 
     def _trim(self) -> list[Span]:
         return self.idle.trim(self.capacity_blocks - self.pinned_blocks, self.capacity_blocks)
@@ -268,12 +338,15 @@ class WorkerView:
                 continue
             moved |= stored == len(ticket.digests) or not self.batch_tokens.samples
             ticket.stored_blocks, ticket.progress_s = stored, now_s
+            self._touch()
             if stored < len(ticket.digests):
                 if len(self.prefilling) == 1:
                     self.batch_tokens.add((stored - before) * self.block_size)
                     left = self._rates.work(stored * self.block_size, ticket.job.prompt_tokens)
                     self.free_at_s = now_s + left * self.token_s
             elif not ticket.job.streams:
-                ticket.prefilled_s = now_s
+                # An agent does not hurry to report a single block, so that says little of the pace.
+                if stored - before > 1:
+                    ticket.prefilled_s = now_s
                 self.end_prefill(ticket, now_s)
         return moved

@@ -35,7 +35,7 @@ def test_prefill_time_is_learned_on_any_hardware(fixed_s, token_s, attention_s):
 def learn_returns(pause_s):
     """Conversations of one block a turn, which start each second and return after `pause_s`."""
     reuse, random = Reuse(), Random(0)
-    reuse.capacity_blocks = 2000
+    reuse.resize(2000)
     arrivals = []
     for start_s in range(1500):
         digests = [random.getrandbits(64) for _ in range(3)]

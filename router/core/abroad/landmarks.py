@@ -6,30 +6,26 @@ far as its last landmark that is held.
 """
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from weakref import WeakSet
 
 from warmroute.protos.heartbeat_pb2 import GPU, Heartbeat
 from warmroute.protos.summary_pb2 import Summary
+from warmroute.router.core.digest_set import Digests
+from warmroute.router.core.holders import landmark_mask, landmarks
 from warmroute.router.core.view import WorkerView
 
 # How often a region sends its summary.
 SUMMARY_S = 0.1
-_SPACING_TOKENS = 256
 
 
-def _mask(block_size: int) -> int:
-    return (1 << max(_SPACING_TOKENS // block_size, 1).bit_length() - 1) - 1
-
-
-def _sample(digests: Iterable[int], block_size: int) -> set[int]:
-    mask = _mask(block_size)
-    return {digest >> 32 for digest in digests if not digest & mask}
+def _sample(digests: Sequence[int] | Digests, block_size: int) -> set[int]:
+    return {digest >> 32 for digest in landmarks(digests, block_size)}
 
 
 def marked_blocks(digests: Sequence[int], block_size: int, held: Container[int]) -> int:
     """A prompt's blocks up to its last landmark in `held`."""
-    mask, low, high = _mask(block_size), 0, len(digests)
+    mask, low, high = landmark_mask(block_size), 0, len(digests)
     while low < high:
         middle = index = (low + high) // 2
         while index < high and digests[index] & mask:
@@ -71,7 +67,7 @@ class Landmarks:
                 self._change(own, _sample(change.stored, view.block_size) - own, gone)
 
     def _resample(self, view: WorkerView) -> None:
-        own, now = self._by_view[view], _sample(view.residency.blocks, view.block_size)
+        own, now = self._by_view[view], _sample(view.residency.blocks.array(), view.block_size)
         self._change(own, now - own, own - now)
 
     def _change(self, own: set[int], come: set[int], gone: set[int]) -> None:
@@ -80,25 +76,25 @@ class Landmarks:
         self._count(gone, -1)
         self._count(come, 1)
 
-    def _count(self, landmarks: set[int], step: int) -> None:
+    def _count(self, changed: set[int], step: int) -> None:
         holders = self.holders
-        for landmark in landmarks:
+        for landmark in changed:
             holders[landmark] += step
             if not holders[landmark]:
                 del holders[landmark]
-        for reader in self.readers if landmarks else ():
-            reader.changed |= landmarks
+        for reader in self.readers if changed else ():
+            reader.changed |= changed
 
 
 class Summaries:
     """One reader's stream. Drop it when the reader leaves, since it gathers changes until read."""
 
-    def __init__(self, landmarks: Landmarks, load: Callable[[float], Summary]) -> None:
-        self.changed = set(landmarks.holders)
-        self._held = landmarks.holders
+    def __init__(self, source: Landmarks, load: Callable[[float], Summary]) -> None:
+        self.changed = set(source.holders)
+        self._held = source.holders
         self._load = load
         self._sequence = 0
-        landmarks.readers.add(self)
+        source.readers.add(self)
 
     def next(self, now_s: float) -> Summary:
         summary, changed, held = self._load(now_s), self.changed, self._held

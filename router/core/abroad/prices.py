@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from heapq import nsmallest
 from math import inf
 
 from warmroute.router.core.cost import Costs
@@ -12,8 +11,6 @@ from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
 
 WORKS = [256 * 4**step for step in range(6)]
-# The least busy workers set the price, and weighing all of a large fleet would take too long.
-_SAMPLED = 6
 # While a worker's jobs stay the same, its costs change only as its cache grows older.
 _KEPT_S = 2.0
 
@@ -36,19 +33,21 @@ class Prices:
         self._quotes: dict[WorkerView, tuple[int, float, list[float]]] = {}
 
     def quote(
-        self, views: Sequence[WorkerView], waiting: Sequence[Ticket], now_s: float
+        self, views: Iterable[WorkerView], waiting: Sequence[Ticket], weight: float, now_s: float
     ) -> list[float]:
-        """For each of WORKS: a cold prompt's cost on its best worker, and to the queue."""
-        if not views:
+        """For each of WORKS: a cold prompt's cost on the best of `views`, and to the queue.
+
+        Each of `waiting` stands for `weight` jobs on every worker.
+        """
+        offers = [self._offer_s(view, now_s) for view in views]
+        if not offers:
             return [inf] * len(WORKS)
-        sampled = nsmallest(_SAMPLED, views, key=lambda v: (bool(v.prefilling), v.pinned_blocks))
-        offers = [self._offer_s(view, now_s) for view in sampled]
         prices_s = [min(each) for each in zip(*offers, strict=True)]
         for index, work in enumerate(WORKS if waiting else ()):
             queued_s = shared_work(work, (t.work for t in waiting)) * self._rates.pace.token_s
             # Jobs also wait for memory, which only their waiting shows.
             waited_s = sum(now_s - t.arrived_s for t in waiting if t.work <= 2 * work)
-            prices_s[index] += (queued_s + waited_s) / len(views)
+            prices_s[index] += (queued_s + waited_s) * weight
         return prices_s
 
     def _offer_s(self, view: WorkerView, now_s: float) -> list[float]:

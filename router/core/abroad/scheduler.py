@@ -6,7 +6,8 @@ for the work that the job needs there, and the trip.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from heapq import nsmallest
+from itertools import chain, islice
 from math import inf
 
 from xxhash import xxh3_64_intdigest
@@ -27,7 +28,9 @@ from warmroute.router.core.view import WorkerView
 _TRIPS = 2
 # How many waiting jobs are weighed again at a time, and how many count towards a price.
 _REVIEWED = 64
-_PRICED = 512
+_PRICED = 64
+# The least busy workers set the price, and weighing all of a large fleet would take too long.
+_SAMPLED = 6
 # The homes that are weighed for a prefix which is to move here.
 _DESTINATIONS = 8
 
@@ -124,7 +127,15 @@ class RegionScheduler(Scheduler):
 
     def _quote(self, now_s: float, without: Ticket | None = None) -> list[float]:
         waiting = [t for t in self._queue.first(_PRICED) if t is not without] if self._queue else []
-        return self._prices.quote(self._views, waiting, now_s)
+        views: Iterable[WorkerView]
+        if (board := self._board) is None:
+            views = nsmallest(
+                _SAMPLED, self._views, lambda v: (bool(v.prefilling), v.pinned_blocks)
+            )
+        else:
+            views = islice(chain(board.ready.among(-1), board.busy.among(-1)), _SAMPLED)
+        weight = max(self.queued / _PRICED, 1) / max(len(self._views), 1)
+        return self._prices.quote(list(views), waiting, weight, now_s)
 
     def _load(self, now_s: float) -> Summary:
         views = self._views

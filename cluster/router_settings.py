@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from warmroute.cluster.config import Config
+from warmroute.cluster.region_config import regions_settings
 from warmroute.router.app import RouterSettings
 from warmroute.router.core.job import QueueLimits, Upkeep
 from warmroute.router.store import StoreSettings
@@ -20,13 +21,14 @@ def router_settings(config: Config, chat_templates: Mapping[str, str]) -> Router
         tenants=tenants_settings(config),
         store=StoreSettings(config.store, config.keep_responses_days * 86400),
         trust=config.trust,
+        regions=regions_settings(config),
     )
 
 
 def tenants_settings(config: Config) -> TenantsSettings:
     admin_key = config.admin_key.get_secret_value() if config.admin_key else None
     if not config.tenants:
-        return TenantsSettings(admin_key=admin_key)
+        return TenantsSettings(admin_key=admin_key, region=config.region)
     assert config.secret, "the driver fills it in"
     all_weight = sum(tenant.weight for tenant in config.tenants)
     tenants = [
@@ -37,7 +39,8 @@ def tenants_settings(config: Config) -> TenantsSettings:
             tenant.weight / all_weight if tenant.lease_share is None else tenant.lease_share,
             tenant.requests_per_minute,
             tenant.tokens_per_minute,
+            frozenset(tenant.regions) if tenant.regions else None,
         )
         for tenant in config.tenants
     ]
-    return TenantsSettings(tenants, config.secret.get_secret_value(), admin_key)
+    return TenantsSettings(tenants, config.secret.get_secret_value(), admin_key, config.region)

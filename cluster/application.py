@@ -1,160 +1,114 @@
-"""The Serve application: one router, and a deployment of one replica for each worker.
+"""The routers' Serve application. The workers have their own, which the leading router deploys.
 
-A deployment each keeps a worker's name, and so its place on the ring, when its replica is replaced.
+Serve gives all that one application declares a single version, so this is what lets routers be
+upgraded while engines keep their caches.
 """
 
 import asyncio
-import gc
-import logging
-import os
-from collections.abc import Mapping, Sequence
+import hashlib
+import time
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
+import ray
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 
 from warmroute.cluster import logs, ray_internals
-from warmroute.cluster.config import Config
-from warmroute.cluster.config_models import ModelConfig
-from warmroute.cluster.deployments import APPLICATION, WORKER_PREFIX
-from warmroute.cluster.engines import launch
-from warmroute.cluster.roster import Roster
-from warmroute.workers.agent import run_agents
+from warmroute.cluster.blueprint import Blueprint
+from warmroute.cluster.directory import Directory
+from warmroute.cluster.errors import UserError
+from warmroute.cluster.member import Member
+from warmroute.workers.tasks import cancel
 
-logger = logging.getLogger(__name__)
-
-_COMMON_OPTIONS: dict[str, Any] = {
-    "logging_config": {"enable_access_log": False},
-    # The first start fails at its first error. Later replacements are tried without end.
-    "max_constructor_retry_count": 1,
-    # Serve learns that a replica has died only when it checks.
-    "health_check_period_s": 1,
-}
-# How long a worker that is being stopped may take over its drain, before Serve kills it.
-_MAX_DRAIN_S = 1800
-# A full collection stalls every stream while it walks the digests and the vocabulary. At Python's
-# default of 10 there is one every few hundred long prompts.
-_MINOR_COLLECTIONS_PER_FULL = 200
+# The longest that a new router keeps its port closed while it learns the workers.
+_CATCH_UP_S = 30
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """All that the application is built from, but for its roster."""
-
-    config: Config
-    chat_templates: Mapping[str, str]
-    log_folder: Path
-
-    def deploy(self, roster: Roster) -> None:
-        """Has Serve start and stop what differs from the last roster. It does not wait for that."""
-        engines = roster.workers(self.config)
-        on_cpu = sum(getattr(engine, "engine", None) == "torch" for engine in engines.values())
-        cpu_threads = max(1, (os.cpu_count() or 1) // max(1, on_cpu))
-        workers = [
-            ray_internals.versioned(serve.deployment(WorkerReplica), roster.versions.get(name, 0))
-            .options(
-                name=WORKER_PREFIX + name,
-                ray_actor_options=_actor_options(0 if isinstance(engine, str) else engine.gpus),
-                graceful_shutdown_timeout_s=_MAX_DRAIN_S,
-                # Serve would otherwise begin by waiting 2 s for requests that never come its way.
-                graceful_shutdown_wait_loop_s=0,
-                **_COMMON_OPTIONS,
-            )
-            .bind(name, engine, cpu_threads, self.log_folder)
-            for name, engine in engines.items()
-        ]
-        router = ray_internals.versioned(serve.deployment(RouterReplica), 0).options(
-            name="router",
-            ray_actor_options=_actor_options(0),
-            user_config=roster.model_dump(),
-            **_COMMON_OPTIONS,
-        )
-        serve.run_many(
-            [serve.RunTarget(router.bind(self, workers), name=APPLICATION)],
-            wait_for_ingress_deployment_creation=False,
-            wait_for_applications_running=False,
-        )
+def routers(blueprint: Blueprint) -> serve.Application:
+    deployment = serve.deployment(RouterReplica).options(
+        name="router",
+        num_replicas=blueprint.config.routers,
+        # An old router stops only when a new one serves.
+        max_surge_percent=25,
+        **blueprint.deployment_options(),
+    )
+    return deployment.bind(blueprint)
 
 
-def _actor_options(gpus: int) -> dict[str, Any]:
-    # Without a runtime_env, each takes the deployer's, and would be replaced when that differs.
-    return {"num_cpus": 0, "num_gpus": gpus, "runtime_env": {}}
+class RouterReplica:
+    async def __init__(self, blueprint: Blueprint) -> None:  # type: ignore[misc]
+        # Imported here so that whoever only deploys does not pay for it.
+        from warmroute.cluster.crew import Crew
+        from warmroute.cluster.front_door import serving
+        from warmroute.cluster.joining import joining_route
+        from warmroute.cluster.router_settings import router_settings
+        from warmroute.cluster.scaling import Scaling
+        from warmroute.cluster.steward import Steward
+        from warmroute.router.app import Router
+        from warmroute.router.process import tune_process
+        from warmroute.router.team import TeamSettings
 
+        config = self._config = blueprint.config
+        context = serve.get_replica_context()
+        application = context.app_name
+        logs.write_to(blueprint.log_folder, "router")
+        if blueprint.is_local:
+            ray_internals.keep_replica_on_loopback()
+        elif config.port == await asyncio.to_thread(ray_internals.proxy_port):
+            raise UserError(f"port {config.port} is that of Serve's proxy; choose another `port`")
 
-class WorkerReplica:
-    """An engine with its agents. Requests go straight to the engine, and never through Serve."""
+        settings = router_settings(config, blueprint.chat_templates)
+        fleet_id = None
+        # On a cluster, even a single router meets its successor.
+        if config.routers > 1 or not blueprint.is_local:
+            settings = replace(settings, team=TeamSettings(host=ray.util.get_node_ip_address()))
+            whose = f"{ray.get_runtime_context().gcs_address}/{application}"
+            fleet_id = hashlib.sha256(whose.encode()).hexdigest()[:16]
+        router = self._router = Router(settings)
+        directory = self._directory = Directory(application)
+        crew = Crew(application, blueprint)
 
-    async def __init__(  # type: ignore[misc]
-        self, name: str, engine: ModelConfig | str, cpu_threads: int, log_folder: Path
-    ) -> None:
-        """`engine` is what to launch, or the URL of one that is running."""
-        logs.write_to(log_folder, name)
-        ray_internals.keep_replica_on_loopback()
         async with AsyncExitStack() as stack:
-            if isinstance(engine, str):
-                url = engine
-            else:
-                url, wait = await stack.enter_async_context(launch(engine, cpu_threads))
-                self._watch = asyncio.create_task(self._end_with_engine(wait))
-                stack.callback(self._watch.cancel)
-            self._agents = await stack.enter_async_context(run_agents(name, url))
+            await router.start([*Scaling(crew).routes, joining_route(directory, config.trust)])
+            stack.push_async_callback(router.close)
+            tune_process()
+            await directory.read()
+            self._tell_router()
+            following = asyncio.create_task(directory.follow(self._tell_router))
+            stack.push_async_callback(cancel, following)
+            if fleet_id:
+                me = Member("router", router.peer_address, version=crew.version)
+                await stack.enter_async_context(directory.listing([me]))
+            await self._catch_up()
+            await stack.enter_async_context(serving(router, config.host, config.port, fleet_id))
+            steward = Steward(crew, directory, router.fleet)
+            stack.push_async_callback(cancel, asyncio.create_task(steward.run()))
             self._stack = stack.pop_all()
-        for reason in {agent.blind_reason for agent in self._agents} - {None}:
-            logger.warning("routed by the ring alone: %s", reason)
 
-    def record_replica_metadata(self) -> dict[str, Any]:
-        return {"agents": [agent.address for agent in self._agents]}
+    async def __call__(self, request: Any) -> Any:
+        """Only Serve's proxy comes this way."""
+        from starlette.responses import PlainTextResponse
+
+        return PlainTextResponse(f"warmroute's routers listen at port {self._config.port}.\n", 421)
 
     async def __del__(self) -> None:
         if hasattr(self, "_stack"):
-            # Serve has told the routers, which let go once they have drained the worker.
-            for agent in self._agents:
-                await agent.released()
             await self._stack.aclose()
 
-    async def _end_with_engine(self, wait: Any) -> None:
-        logger.error("%s", await wait())
-        # Serve replaces a dead replica at once, but an unhealthy one only after three checks.
-        os._exit(1)
+    def _addresses(self, role: str) -> set[str]:
+        return {member.address for member in self._directory.members if member.role == role}
 
+    def _tell_router(self) -> None:
+        self._router.set_agents(self._addresses("agent"))
+        if peers := self._addresses("router"):
+            self._router.set_peers(peers)
 
-@serve.ingress()
-class RouterReplica:
-    async def __init__(  # type: ignore[misc]
-        self, blueprint: Blueprint, workers: Sequence[DeploymentHandle[Any]]
-    ) -> None:
-        """Being given `workers` is what makes them part of the application."""
-        # Imported here so that the driver and the workers do not pay for it.
-        from warmroute.cluster.router_settings import router_settings
-        from warmroute.cluster.scaling import Scaling
-        from warmroute.router.app import Router
-
-        config = self._config = blueprint.config
-        logs.write_to(blueprint.log_folder, "router")
-        gc.set_threshold(*gc.get_threshold()[:2], _MINOR_COLLECTIONS_PER_FULL)
-        ray_internals.keep_replica_on_loopback()
-        self._router = Router(router_settings(config, blueprint.chat_templates))
-        self._scaling = Scaling(config, blueprint.deploy)
-        await self._router.start(self._scaling.routes)
-        ray_internals.listen_without_proxy(self._router)
-        self._follower = ray_internals.ReplicaFollower(APPLICATION, self._set_agents)
-
-    async def reconfigure(self, user_config: dict[str, Any]) -> None:
-        """Serve calls this after the constructor, and with each new roster."""
-        roster = Roster.model_validate(user_config)
-        self._scaling.adopt(roster)
-        self._follower.follow([WORKER_PREFIX + name for name in roster.workers(self._config)])
-
-    def __serve_build_asgi_app__(self) -> Any:
-        return self._router
-
-    async def __del__(self) -> None:
-        if hasattr(self, "_follower"):
-            self._follower.stop()
-            await self._router.close()
-
-    def _set_agents(self, replicas: list[dict[str, Any]]) -> None:
-        self._router.set_agents([agent for replica in replicas for agent in replica["agents"]])
+    async def _catch_up(self) -> None:
+        """Otherwise it would answer 503 to requests that its siblings could serve."""
+        deadline_s = time.monotonic() + _CATCH_UP_S
+        while self._addresses("agent") and time.monotonic() < deadline_s:
+            pools = self._router.fleet.pools.values()
+            await asyncio.sleep(0.05)
+            if pools and all(pool.reader or pool.problem for pool in pools):
+                return

@@ -28,8 +28,9 @@ from warmroute.cluster.config_fields import (
     ip_address,
     path_of,
 )
-from warmroute.cluster.config_models import ModelConfig
+from warmroute.cluster.config_models import SHARED_KEYS, ModelConfig
 from warmroute.cluster.data_folder import default_store
+from warmroute.cluster.region_config import RegionsConfig, check_regions
 from warmroute.protos.trust import Trust
 from warmroute.router.core.job import QueueLimits, Upkeep
 
@@ -61,6 +62,12 @@ class UpkeepConfig(Section):
     time_share: Annotated[float, Field(ge=0.001, le=1)] = Upkeep().time_share
 
 
+class AutoscaleConfig(Section):
+    queue_s: Annotated[float, Field(gt=0)] = 1.0
+    up_after_s: Annotated[float, Field(ge=1, le=3600)] = 15.0
+    down_after_s: Annotated[float, Field(ge=1)] = 300.0
+
+
 class TenantConfig(Section):
     name: Annotated[Text, Field(max_length=64)]
     keys: Annotated[list[Secret], BeforeValidator(as_list), Field(min_length=1)]
@@ -69,16 +76,20 @@ class TenantConfig(Section):
     lease_share: Annotated[float, Field(ge=0, le=1)] | None = None
     requests_per_minute: Rate | None = None
     tokens_per_minute: Rate | None = None
+    regions: Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)] | None = None
 
 
 class Config(Section):
     # It goes into a reply header.
     region: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")] = "local"
+    regions: RegionsConfig | None = None
     host: Annotated[str, AfterValidator(ip_address)] = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = DEFAULT_PORT
+    routers: Annotated[int, Field(ge=1, le=64)] = 1
     max_body_bytes: Size = ByteSize(32 << 20)
     queue: QueueConfig = QueueConfig()
     upkeep: UpkeepConfig = UpkeepConfig()
+    autoscale: AutoscaleConfig = AutoscaleConfig()
     min_lease_tokens: Annotated[int, Field(ge=0)] = 512
     tenants: list[TenantConfig] = Field(default_factory=list)
     admin_key: Secret | None = None
@@ -88,7 +99,8 @@ class Config(Section):
         default_factory=default_store, repr=False
     )
     keep_responses_days: Annotated[float, Field(gt=0, le=36500)] = 30
-    models: Annotated[list[ModelConfig], Field(min_length=1)]
+    # Empty where all workers join from outside Ray.
+    models: list[ModelConfig]
 
     @property
     def url(self) -> str:
@@ -129,15 +141,41 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _regions_agree(self) -> Self:
+        check_regions(self)
+        return self
+
+    @model_validator(mode="after")
     def _nothing_twice(self) -> Self:
-        seen = set()
+        # Only entries of one model may share names.
+        owners: dict[str, object] = {}
         for index, entry in enumerate(self.models):
             names = {"attach": entry.attach, "name": [entry.name], "adapters": entry.adapters}
             for key, written in names.items():
-                for name in filter(None, written):
-                    if name in seen:
+                for position, name in enumerate(filter(None, written)):
+                    owner = (key, entry.name or (index, position))
+                    if owners.setdefault(name, owner) != owner:
                         raise KeyProblem(f"{name} is listed twice", "models", index, key)
-                    seen.add(name)
+        return self
+
+    @model_validator(mode="after")
+    def _groups_of_a_model_agree(self) -> Self:
+        labels = set()
+        firsts: dict[str, ModelConfig] = {}
+        for index, entry in enumerate(self.models):
+            if entry.attach:
+                continue
+            if (label := entry.group or entry.name) in labels:
+                hint = "" if entry.group else ". For workers of two kinds, give each a `group`"
+                key = "group" if entry.group else "name"
+                raise KeyProblem(f"{label} is listed twice{hint}", "models", index, key)
+            labels.add(label)
+            first = firsts.setdefault(entry.name, entry)
+            for key in SHARED_KEYS:
+                if getattr(entry, key) != getattr(first, key):
+                    raise KeyProblem(
+                        f"must be the same for all of {entry.name}", "models", index, key
+                    )
         return self
 
     @model_validator(mode="after")

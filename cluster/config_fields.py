@@ -53,7 +53,7 @@ def path_of(written: str, info: ValidationInfo) -> Path:
     return Path(info.context or "", Path(written).expanduser()).absolute()
 
 
-def _base_url(written: str) -> str:
+def base_url(written: str) -> str:
     """A server's URL in one spelling: with a scheme, and without `/v1`."""
     url = urlsplit(written if "://" in written else f"http://{written}")
     if url.username is not None:
@@ -95,7 +95,7 @@ Text = Annotated[str, Field(min_length=1)]
 Secret = Annotated[SecretStr, AfterValidator(lambda hidden: _secret(hidden.get_secret_value()))]
 Rate = Annotated[int, Field(gt=0, le=10**15)]
 Size = Annotated[ByteSize, Field(gt=0)]
-Url = Annotated[Text, AfterValidator(_base_url)]
+Url = Annotated[Text, AfterValidator(base_url)]
 
 
 class Section(BaseModel):

@@ -15,6 +15,9 @@ from warmroute.cluster.errors import UserError
 from warmroute.cluster.yaml_file import KeyPath, YamlFile
 
 _MAX_PROBLEMS = 10
+_TOP_LEVEL_FLAGS = ("port", "routers")
+# Serve's own proxy has 8000.
+_CLUSTER_DEFAULTS = {"host": "0.0.0.0", "port": 8080}
 
 
 def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
@@ -23,6 +26,41 @@ def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
     data = {} if file is None or file.data is None else file.data
     if isinstance(data, dict):
         data = _with_flags(data, dict(flags), from_file=file is not None)
+    return _validate(data, path, file, flags)
+
+
+def load_cluster_config(source: Path | dict[str, Any]) -> Config:
+    """For a Ray cluster, where the machine that reads it says nothing of those that will run it."""
+    path = source if isinstance(source, Path) else None
+    file = YamlFile.read(path) if path else None
+    data = file.data if file else source
+    if isinstance(data, dict):
+        data = {key: value for key, value in data.items() if value is not None}
+        if missing := [
+            f"`{key}`" for key in ("models", "secret", "store", "tenants") if key not in data
+        ]:
+            raise UserError(f"a fleet on a cluster needs {', '.join(missing)} in its configuration")
+        data = _CLUSTER_DEFAULTS | data
+        if isinstance(data["models"], list):
+            data["models"] = [_with_cluster_defaults(entry) for entry in data["models"]]
+    config = _validate(data, path, file, {})
+    if config.routers > 1 and isinstance(config.store, Path):
+        raise UserError("store: routers on several machines need PostgreSQL, and not a file")
+    return config
+
+
+def _with_cluster_defaults(entry: Any) -> Any:
+    if not isinstance(entry, dict) or entry.get("attach"):
+        return entry
+    entry = {"engine": "vllm", "workers": 1} | {k: v for k, v in entry.items() if v is not None}
+    if str(entry["engine"]).lower() == "vllm":
+        entry.setdefault("gpus", entry.get("tensor_parallel", 1))
+    return entry
+
+
+def _validate(
+    data: Any, path: Path | None, file: YamlFile | None, flags: Mapping[str, Any]
+) -> Config:
     try:
         return Config.model_validate(data, context=path and path.parent)
     except ValidationError as error:
@@ -31,10 +69,9 @@ def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
 
 
 def _with_flags(data: dict[str, Any], flags: dict[str, Any], from_file: bool) -> dict[str, Any]:
-    if "port" in flags:
-        data = data | {"port": flags.pop("port")}
+    data = data | {key: flags.pop(key) for key in _TOP_LEVEL_FLAGS if key in flags}
     entries = data.get("models")
-    if entries is None:
+    if entries is None or (flags and entries == []):
         entries = [{}]
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         return data  # The schema will say what is wrong with it.
@@ -59,10 +96,10 @@ def _kept(entry: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """An entry without the keys that the flags' choice of engine leaves no use for."""
     unused = set()
     if "attach" in flags:
-        unused = ModelConfig.model_fields.keys() - {"chat_template"}
+        unused = ModelConfig.model_fields.keys() - {"chat_template", "api_key"}
     elif "engine" in flags:
         unused = {key for key, engine in ENGINE_KEYS.items() if engine != flags["engine"]}
-        unused.add("attach")
+        unused |= {"attach", "api_key"}
     return {key: value for key, value in entry.items() if key not in unused}
 
 
@@ -83,8 +120,7 @@ def _describe(problem: ErrorDetails, file: YamlFile | None, flags: Mapping[str, 
     key = str(key_path[2] if in_model else key_path[0] if key_path else "")
     if not in_model and len(key_path) == 1 and key in ModelConfig.model_fields:
         message = "belongs in an entry of the `models` list"
-    elif file is None or (key in flags and in_model == (key != "port")):
+    elif (file is None and flags) or (key in flags and in_model != (key in _TOP_LEVEL_FLAGS)):
         return f"{_flag(key)}: {message}"
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key_path)
-    assert file is not None
-    return ": ".join(filter(None, [file.place(key_path), name[1:], message]))
+    return ": ".join(filter(None, [file and file.place(key_path), name[1:], message]))

@@ -1,5 +1,6 @@
 """The schema of an entry of `models`."""
 
+import re
 import shlex
 from dataclasses import fields, replace
 from typing import Annotated, Any, Literal, Self
@@ -10,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     PositiveInt,
+    SecretStr,
     TypeAdapter,
     ValidationError,
     ValidationInfo,
@@ -25,6 +27,7 @@ from warmroute.cluster.config_fields import (
     Url,
     as_list,
     check_keys,
+    from_environment,
     lower,
     path_of,
 )
@@ -40,9 +43,12 @@ ENGINE_KEYS = {
     "adapters": "vllm",
     "vllm_args": "vllm",
     "kv_transfer": "vllm",
+    "accelerator": "vllm",
     "profile": "sim",
 }
-ATTACH_KEYS = {"attach", "model", "chat_template"}
+ATTACH_KEYS = {"attach", "model", "chat_template", "api_key"}
+# Entries that serve one name must agree on these, since a prompt is read once for all of them.
+SHARED_KEYS = ("model", "chat_template")
 
 # vLLM's options that the router or Ray must know about too, and the key that sets each.
 _VLLM_OPTION_KEYS = {
@@ -55,6 +61,7 @@ _VLLM_OPTION_KEYS = {
     "--host": "host",
     "--port": "port",
     "--uds": "port",
+    "--api-key": "tenants",
 }
 
 
@@ -92,6 +99,13 @@ def _template_text(written: str, info: ValidationInfo) -> str:
     return text
 
 
+def _engine_key(hidden: SecretStr) -> SecretStr:
+    """Its length is the engine's affair."""
+    if not re.fullmatch(r"[!-~]+", text := from_environment(hidden.get_secret_value())):
+        raise ValueError("must be ASCII, with no spaces")
+    return SecretStr(text)
+
+
 def _profile(value: Any) -> Any:
     """A profile's name, or the figures that differ from the default profile's."""
     if not isinstance(value, dict):
@@ -110,6 +124,7 @@ def _profile(value: Any) -> Any:
     return replace(PROFILES[DEFAULT_PROFILE], **changes)
 
 
+EngineKey = Annotated[SecretStr, AfterValidator(_engine_key)]
 Source = Annotated[Text, AfterValidator(_source)]
 Engine = Annotated[Literal["vllm", "torch", "sim"], BeforeValidator(lower)]
 
@@ -123,7 +138,13 @@ class ModelConfig(Section):
     engine: Engine | None = None
     # 0 until Config has shared out the machine.
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] = 0
+    # Set to scale by queue time, with `workers` as the least.
+    max_workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
+    group: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")] | None = None
     gpus: Annotated[int, Field(ge=0)] = 0
+    # These two choose among a Ray cluster's nodes.
+    accelerator: Text | None = None
+    resources: dict[Text, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
     tensor_parallel: PositiveInt = 1
     adapters: dict[Text, Source] = Field(default_factory=dict)
     # The file's path in the configuration; its text here.
@@ -139,6 +160,7 @@ class ModelConfig(Section):
         BeforeValidator(as_list),
         Field(min_length=1),
     ] = Field(default_factory=list)
+    api_key: EngineKey | None = None
 
     @field_validator("vllm_args")
     @classmethod
@@ -156,6 +178,14 @@ class ModelConfig(Section):
             if key := next((key for key in given if key not in ATTACH_KEYS), None):
                 raise KeyProblem("does not apply to an attached engine, which is running", key)
             return self
+        if self.api_key:
+            raise KeyProblem("applies only to attached engines", "api_key")
+        if self.max_workers:
+            self.workers = self.workers or 1
+            if self.max_workers < self.workers:
+                raise KeyProblem(f"must be at least `workers`, {self.workers}", "max_workers")
+        if key := next((key for key in self.resources if key in ("CPU", "GPU", "memory")), None):
+            raise KeyProblem("is not a custom resource; for GPUs, see `gpus`", "resources", key)
         self.name = self.name or self.model
         try:
             self.model = _source(self.model, info)

@@ -1,11 +1,13 @@
 """The process behind `warmroute up`: it starts the fleet, then reports what happens to it."""
 
+import asyncio
 import json
 import os
 import secrets
 import shlex
 import time
 import traceback
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -17,12 +19,13 @@ import psutil
 from pydantic import SecretStr
 
 from warmroute.cluster import ADMIN_KEY_VARIABLE, DEFAULT_PORT, preflight
+from warmroute.cluster.blueprint import Blueprint
 from warmroute.cluster.client import get_json
 from warmroute.cluster.config import Config
 from warmroute.cluster.data_folder import kept_secret
-from warmroute.cluster.deployments import APPLICATION, start_failures
+from warmroute.cluster.deployments import APPLICATION, start_failure, worker_application
 from warmroute.cluster.errors import UserError
-from warmroute.cluster.local_ray import start_ray
+from warmroute.cluster.local_ray import RayProcesses, start_ray
 from warmroute.cluster.logs import LogFollower
 from warmroute.cluster.roster import Roster
 from warmroute.cluster.supervisor import join_supervisor, leave
@@ -50,7 +53,7 @@ class Driver:
             store_checked = threads.submit(preflight.check_store, self._config, self._say)
             start_ray(self._config, self._folder)
             store_checked.result()
-        self._ray_pids = {child.pid: child.name() for child in psutil.Process().children()}
+        self._ray = RayProcesses()
         click.echo(self._welcome(self._deploy(chat_templates)))
         while True:
             time.sleep(1)
@@ -63,11 +66,7 @@ class Driver:
             # Only the tenants' salts must be the same in the next run.
             secret = kept_secret() if self._config.tenants else secrets.token_hex(32)
             self._config.secret = SecretStr(secret)
-        chat_templates: dict[str, str] = {}
-        for entry in self._config.models:
-            names = preflight.served_names(entry)
-            if entry.chat_template:
-                chat_templates |= dict.fromkeys(names, entry.chat_template)
+        chat_templates = preflight.chat_templates(self._config.models)
         for entry in self._config.models:
             if not entry.attach:
                 preflight.download(entry, self._say)
@@ -77,10 +76,11 @@ class Driver:
         return chat_templates
 
     def _deploy(self, chat_templates: dict[str, str]) -> dict[str, Any]:
-        """Returns the router's status, once every worker serves."""
+        """Returns the fleet's status, once every router and worker serves."""
         from ray import serve
 
-        from warmroute.cluster.application import Blueprint
+        from warmroute.cluster.application import routers
+        from warmroute.cluster.crew import Crew
 
         for entry in self._config.models:
             if entry.attach:
@@ -88,23 +88,29 @@ class Driver:
             else:
                 workers = "worker" if entry.workers == 1 else "workers"
                 self._say(f"Starting {entry.workers} {entry.engine} {workers} for {entry.name}")
-        roster = Roster.of(self._config)
-        Blueprint(self._config, chat_templates, self._log_folder).deploy(roster)
-        names = roster.workers(self._config).keys()
+        blueprint, roster = Blueprint(self._config, chat_templates, self._log_folder), Roster()
+        # The leading router would do this too, but only once it has started.
+        asyncio.run(Crew(APPLICATION, blueprint).apply(roster))
+        serve.run_many(
+            [serve.RunTarget(routers(blueprint), APPLICATION, route_prefix=None)],
+            wait_for_ingress_deployment_creation=False,
+            wait_for_applications_running=False,
+        )
+        names = roster.deployed.keys()
         progress_at_s = time.monotonic() + _PROGRESS_EVERY_S
         while True:
             time.sleep(0.2)
-            overview = serve.status().applications[APPLICATION]
             status = self._look()
-            if overview.status == "DEPLOY_FAILED":
-                raise UserError(_deploy_failure(overview))
-            models = status["models"] if status else []
+            _check_started(names)
+            # Another region's model has no workers here.
+            models = [model for model in status["models"] if model["workers"]] if status else []
             for model in models:
                 if model["problem"]:
                     raise UserError(f"cannot read prompts for {model['name']}: {model['problem']}")
             # An engine's data-parallel ranks are workers of their own, behind one URL.
             engines = {w["url"] for model in models for w in model["workers"] if w["usable"]}
-            if status and len(engines) >= len(names) and all(model["ready"] for model in models):
+            serves = len(engines) >= len(names) and all(model["ready"] for model in models)
+            if status and serves and _routers_run(self._config):
                 return status
             if time.monotonic() > progress_at_s:
                 progress_at_s += _PROGRESS_EVERY_S
@@ -113,10 +119,8 @@ class Driver:
 
     def _look(self) -> dict[str, Any] | None:
         """Reports what has changed, and returns the router's status if it answers."""
-        # This also buries the orphans that we adopt.
-        while pid := os.waitpid(-1, os.WNOHANG)[0]:
-            if pid in self._ray_pids:
-                raise UserError(f"Ray's {self._ray_pids[pid]} process has died")
+        for news in self._ray.look():
+            self._say(news)
         status: dict[str, Any] | None = None
         up = self._up - {"router"}
         states = {"router": "down"}
@@ -134,6 +138,8 @@ class Driver:
 
     def _welcome(self, status: dict[str, Any]) -> str:
         config = self._config
+        if not status["models"]:
+            return f"{self._stamp()}Ready at {config.url}, for `warmroute worker` to join"
         model = status["models"][0]["name"]
         body = {
             "model": model,
@@ -168,10 +174,19 @@ class Driver:
             click.echo(self._stamp() + text)
 
 
-def _deploy_failure(overview: Any) -> str:
-    for name, cause in start_failures(overview).items():
-        return f"{name} did not start: {cause}"
-    return str(overview.message)
+def _routers_run(config: Config) -> bool:
+    from ray import serve
+
+    return config.routers == 1 or serve.status().applications[APPLICATION].status == "RUNNING"
+
+
+def _check_started(workers: Collection[str]) -> None:
+    from ray import serve
+
+    parts = {worker_application(APPLICATION, name): name for name in workers}
+    for application, overview in serve.status().applications.items():
+        if cause := start_failure(overview):
+            raise UserError(f"{parts.get(application, 'router')} did not start: {cause}")
 
 
 def main() -> None:

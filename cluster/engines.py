@@ -1,14 +1,71 @@
-"""Starts the engine that a model's configuration asks for."""
+"""Runs a worker: the engine that a model's configuration asks for, and its agents."""
 
 import asyncio
+import logging
 import os
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from ipaddress import ip_address
 
 from warmroute.cluster.config_models import ModelConfig
+from warmroute.cluster.member import Member
+from warmroute.protos.trust import Trust
+from warmroute.workers.agent import Agent, run_agents
 from warmroute.workers.launcher import VllmSettings, run_vllm
 
+logger = logging.getLogger(__name__)
+
 _DEFAULT_BLOCK_SIZE = 16
+
+# Waits for an engine to end, and says why it did.
+Ended = Callable[[], Awaitable[str]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    # With at most one URL in `attach`.
+    entry: ModelConfig
+    trust: Trust
+    cpu_threads: int
+    # The engine's, with the agents' after it. 0 picks free ones.
+    port: int = 0
+
+
+@dataclass(frozen=True)
+class Worker:
+    name: str
+    agents: list[Agent]
+    ended: Ended
+
+    def members(self, version: str = "") -> list[Member]:
+        return [Member("agent", a.address, self.name, a.info.url, version) for a in self.agents]
+
+    async def released(self) -> None:
+        for agent in self.agents:
+            await agent.released()
+
+
+@asynccontextmanager
+async def run_worker(plan: Plan, host: str) -> AsyncIterator[Worker]:
+    """It listens on `host`. Raises EngineError if the engine does not start or answer."""
+    entry = plan.entry
+    ended: Ended = asyncio.Future
+    async with AsyncExitStack() as stack:
+        if entry.attach:
+            (url,), key = entry.attach, entry.api_key.get_secret_value() if entry.api_key else ""
+        else:
+            # Only routers learn it, from the agents.
+            key = "" if ip_address(host).is_loopback else secrets.token_hex(24)
+            url, ended = await stack.enter_async_context(_launch(plan, host, key))
+        agents = await stack.enter_async_context(
+            run_agents(plan.name, url, host, plan.trust, key, plan.port and plan.port + 1)
+        )
+        for reason in {agent.blind_reason for agent in agents} - {None}:
+            logger.warning("routed by the ring alone: %s", reason)
+        yield Worker(plan.name, agents, ended)
 
 
 def vllm_settings(entry: ModelConfig) -> VllmSettings:
@@ -32,12 +89,11 @@ def vllm_settings(entry: ModelConfig) -> VllmSettings:
 
 
 @asynccontextmanager
-async def launch(
-    entry: ModelConfig, cpu_threads: int
-) -> AsyncIterator[tuple[str, Callable[[], Awaitable[str]]]]:
-    """Gives the engine's URL, and a function that waits for it to end and says why it did."""
+async def _launch(plan: Plan, host: str, key: str) -> AsyncIterator[tuple[str, Ended]]:
+    entry = plan.entry
     if entry.engine == "vllm":
-        async with run_vllm(vllm_settings(entry)) as process:
+        placed = replace(vllm_settings(entry), host=host, port=plan.port, api_key=key)
+        async with run_vllm(placed) as process:
             yield process.url, process.wait
         return
 
@@ -47,7 +103,7 @@ async def launch(
 
     assert entry.engine is not None
     # Ray has set this to 1, and torch reads it on import.
-    os.environ["OMP_NUM_THREADS"] = str(cpu_threads)
+    os.environ["OMP_NUM_THREADS"] = str(max(1, plan.cpu_threads))
     settings = BuiltinSettings(
         executor=entry.engine,
         model=entry.model,
@@ -56,6 +112,9 @@ async def launch(
         block_size=entry.block_size or _DEFAULT_BLOCK_SIZE,
         cache_tokens=entry.cache_tokens,
         context_tokens=entry.context_tokens,
+        host=host,
+        port=plan.port,
+        api_key=key,
     )
     tokenizer = Tokenizer.load(entry.model, entry.chat_template)
     async with run_builtin(settings, tokenizer) as url:

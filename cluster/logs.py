@@ -15,9 +15,11 @@ class _EveryLine(logging.Formatter):
         return "\n".join(prefix + line for line in super().format(record).splitlines())
 
 
-def write_to(folder: Path, name: str) -> None:
-    """Sends this process's warmroute log to a file of its own."""
-    handler = RotatingFileHandler(folder / f"{name}.log", "a", _MAX_FILE_BYTES, 1, "utf-8")
+def write_to(folder: Path | None, name: str) -> None:
+    """Sends this process's warmroute log to the file with this name, or else to stderr."""
+    handler: logging.Handler = logging.StreamHandler()
+    if folder:
+        handler = RotatingFileHandler(folder / f"{name}.log", "a", _MAX_FILE_BYTES, 1, "utf-8")
     handler.setFormatter(_EveryLine())
     logger = logging.getLogger("warmroute")
     logger.handlers = [handler]

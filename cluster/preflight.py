@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from warmroute.cluster import machine
-from warmroute.cluster.client import get_json
+from warmroute.cluster.client import Refused, get_json
 from warmroute.cluster.config import Config
 from warmroute.cluster.config_models import ModelConfig
 from warmroute.cluster.errors import UserError
@@ -21,17 +21,9 @@ _OWN_WEIGHTS_OPTIONS = ("--load-format", "--revision", "--download-dir")
 
 def check_machine(config: Config) -> None:
     for entry in config.models:
-        if entry.engine and not machine.is_installed(entry.engine):
-            raise UserError(
-                f"the {entry.engine} engine is not installed. Install it with\n"
-                f"  {machine.install_command(entry.engine)}\n"
-                "or try warmroute without a model, with --engine sim."
-            )
-        if entry.kv_transfer and not machine.is_installed("nixl"):
-            raise UserError(
-                f"`kv_transfer` needs NIXL. Install it with\n  {machine.install_command('nixl')}"
-            )
-    check_gpus(config, [entry.workers for entry in config.models], machine.gpu_count)
+        check_engine(entry)
+    most_gpus = sum(entry.gpus * (entry.max_workers or entry.workers) for entry in config.models)
+    check_gpus(most_gpus, machine.gpu_count)
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
         socket.create_server((config.host, config.port), family=family).close()
@@ -41,13 +33,24 @@ def check_machine(config: Config) -> None:
         raise UserError(f"cannot listen at {config.url}: {error.strerror}") from None
 
 
-def check_gpus(config: Config, counts: Sequence[int], gpu_count: Callable[[], int]) -> None:
-    """`counts` are the workers of each entry of `models`."""
-    wanted = sum(entry.gpus * count for entry, count in zip(config.models, counts, strict=True))
+def check_engine(entry: ModelConfig) -> None:
+    if entry.engine and not machine.is_installed(entry.engine):
+        raise UserError(
+            f"the {entry.engine} engine is not installed. Install it with\n"
+            f"  {machine.install_command(entry.engine)}\n"
+            "or try warmroute without a model, with --engine sim."
+        )
+    if entry.kv_transfer and not machine.is_installed("nixl"):
+        raise UserError(
+            f"`kv_transfer` needs NIXL. Install it with\n  {machine.install_command('nixl')}"
+        )
+
+
+def check_gpus(wanted: int, gpu_count: Callable[[], int]) -> None:
     if wanted and wanted > gpu_count():
         raise UserError(
             f"too few GPUs: the workers need {wanted}, and this machine has {gpu_count()}. "
-            "Lower `workers`, `gpus` or `tensor_parallel`."
+            "Lower `workers`, `max_workers`, `gpus` or `tensor_parallel`."
         )
 
 
@@ -64,18 +67,30 @@ def check_store(config: Config, say: Callable[[str], None]) -> None:
         say(f"Named caches and stored responses must wait for the store {name}: {error}")
 
 
+def chat_templates(entries: Sequence[ModelConfig]) -> dict[str, str]:
+    """By the name that each one's model is served under."""
+    served = [(served_names(entry), entry.chat_template) for entry in entries]
+    return {name: template for names, template in served if template for name in names}
+
+
 def served_names(entry: ModelConfig) -> set[str]:
     """The names of the base models that an entry's workers serve. Asks those that are attached."""
     if not entry.attach:
         return {entry.name}
     names = set()
+    api_key = entry.api_key.get_secret_value() if entry.api_key else None
     for url in entry.attach:
         try:
-            cards = [card for card in get_json(f"{url}/v1/models")["data"] if not card["parent"]]
+            listed = get_json(f"{url}/v1/models", key=api_key)["data"]
+            cards = [card for card in listed if not card["parent"]]
             known_as = [card[key] for card in cards for key in ("id", "root")]
             names.add(known_as[0])
         except OSError as error:
-            raise UserError(f"cannot attach to {url}: GET /v1/models failed: {error}") from None
+            locked = isinstance(error, Refused) and error.status == 401
+            hint = ". Give the engine's key as `api_key`" if locked else ""
+            raise UserError(
+                f"cannot attach to {url}: GET /v1/models failed: {error}{hint}"
+            ) from None
         except (LookupError, TypeError):
             raise UserError(f"cannot attach to {url}: its /v1/models is not vLLM's") from None
         if "model" in entry.model_fields_set and entry.model not in known_as:

@@ -1,11 +1,9 @@
 """Every use of Ray's private API. It is why Ray is pinned to one minor version."""
 
-import asyncio
-import functools
-import socket
-from collections.abc import Callable, Collection
-from types import SimpleNamespace
+from collections.abc import Collection
 from typing import Any
+
+_HEAD_WAIT_S = 5
 
 
 def visible_gpu_count() -> int:
@@ -40,79 +38,45 @@ def keep_replica_on_loopback() -> None:
     )
 
 
-def leave_out_proxy() -> None:
-    """Serve's controller calls this as it starts. With direct ingress it would run a proxy even
-    though told not to: one more process, and a second, slower way in."""
-    from ray.serve._private import controller
-    from ray.serve.config import ProxyLocation
+def proxy_port() -> int | None:
+    """Where Serve's proxies listen, if it runs any. They would share it with a router unawares."""
+    import ray
+    from ray.serve.context import _get_global_client
 
-    vars(controller)["ProxyLocation"] = SimpleNamespace(HeadOnly=ProxyLocation.Disabled)
-
-
-def listen_without_proxy(app: Any) -> None:
-    """Call in the ingress replica's constructor, to have its HTTP server call the ASGI `app` with
-    nothing between: neither Serve's proxy nor its work on each request (ids, metrics, queues)."""
-    from ray.serve._private import http_util, replica
-
-    vars(replica)["ProxyLocation"] = SimpleNamespace(Disabled=object())
-    # Without SO_REUSEADDR, a predecessor's closed connections hold the port for a minute. Serve
-    # sets it only along with SO_REUSEPORT, which would let two fleets share a port unawares.
-    vars(http_util)["set_socket_reuse_port"] = lambda listener: listener.setsockopt(
-        socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
-    )
-
-    def start_server(_: Any, *args: Any, **kwargs: Any) -> Any:
-        kwargs["enable_so_reuseport"] = True
-        return http_util.start_asgi_http_server(app, *args, **kwargs)
-
-    vars(http_util)["_apply_middlewares"] = lambda app, _: app
-    vars(replica)["start_asgi_http_server"] = start_server
+    client = _get_global_client()
+    assert client is not None
+    return client.http_config.port if ray.get(client._controller.get_proxies.remote()) else None
 
 
-def versioned(deployment: Any, version: int) -> Any:
-    """Serve replaces a deployment's replicas at every deploy, unless its version is the same."""
-    return deployment.options(version=str(version), _internal=True)
+class HeadDown(Exception):
+    """Ray's head does not answer."""
 
 
-class ReplicaFollower:
-    """Calls `on_change` with the running replicas' metadata whenever Serve's controller says that
-    they have changed."""
+class HeadTable:
+    """The keys under a prefix, in the store of Ray's head. Its coroutines raise HeadDown."""
 
-    def __init__(self, application: str, on_change: Callable[[list[dict[str, Any]]], None]) -> None:
-        self._application = application
-        self._on_change = on_change
-        self._running: dict[str, Any] = {}
-        self._poller: Any = None
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix.encode()
 
-    def follow(self, deployments: Collection[str]) -> None:
-        from ray.serve._private.common import DeploymentID
-        from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
-        from ray.serve.context import _get_global_client
+    async def keys(self) -> list[bytes]:
+        return [key[len(self._prefix) :] for key in await self._call("keys", self._prefix)]
 
-        # A poller would notice a new key only when its current poll ends.
-        self.stop()
-        self._running = {name: self._running.get(name, ()) for name in deployments}
-        self._announce()
-        client = _get_global_client()
-        assert client is not None
-        listeners: dict[Any, Any] = {
-            (LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(name, self._application)): (
-                functools.partial(self._update, name)
-            )
-            for name in deployments
-        }
-        loop = asyncio.get_running_loop()
-        self._poller = LongPollClient(client._controller, listeners, loop, client_id="warmroute")
+    async def get(self, keys: Collection[bytes]) -> dict[bytes, bytes]:
+        found = await self._call("multi_get", [self._prefix + key for key in keys])
+        return {key[len(self._prefix) :]: value for key, value in found.items()}
 
-    def stop(self) -> None:
-        if self._poller:
-            self._poller.stop()
+    async def put(self, key: bytes, value: bytes) -> None:
+        await self._call("put", self._prefix + key, value, True)
 
-    def _update(self, deployment: str, targets: Any) -> None:
-        if deployment in self._running:
-            self._running[deployment] = targets.running_replicas
-            self._announce()
+    async def delete(self, key: bytes) -> None:
+        await self._call("del", self._prefix + key, False)
 
-    def _announce(self) -> None:
-        running = self._running.values()
-        self._on_change([info.replica_metadata for infos in running for info in infos])
+    async def _call(self, action: str, *arguments: Any) -> Any:
+        from ray.exceptions import RayError
+        from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+        call = getattr(internal_kv_get_gcs_client(), f"async_internal_kv_{action}")
+        try:
+            return await call(*arguments, namespace=b"warmroute", timeout=_HEAD_WAIT_S)
+        except (RayError, OSError) as error:
+            raise HeadDown from error

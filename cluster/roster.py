@@ -1,8 +1,7 @@
-"""Which workers a fleet should have: those configured, as scaling and restarts have left them."""
+"""Which workers a fleet should have: those configured, as scaling has left them."""
 
 import re
 from pathlib import Path
-from typing import Self
 
 from pydantic import BaseModel
 
@@ -10,40 +9,49 @@ from warmroute.cluster.config import Config
 from warmroute.cluster.config_models import ModelConfig
 
 
-class Roster(BaseModel, frozen=True):
-    """Serve keeps it for the router, so it outlives the router's replica."""
+def groups(config: Config) -> dict[str, ModelConfig]:
+    """The entries of `models`, by the name that their workers' names start with. Each attached
+    engine is a group of its own."""
+    found: dict[str, ModelConfig] = {}
 
-    # Rises with every change.
-    serial: int = 0
-    # For each entry of the configuration's `models`, the workers to launch.
-    counts: list[int]
-    # For each worker that has been restarted, the serial at which it last was.
-    versions: dict[str, int] = {}
+    def add(wanted: str, entry: ModelConfig) -> None:
+        # A name goes into a reply header, a file's name and a Serve application's.
+        name = re.sub(r"[^A-Za-z0-9.:_-]+", "-", wanted)[-76:]
+        while name in found:
+            name += f".{len(found)}"
+        found[name] = entry
 
-    @classmethod
-    def of(cls, config: Config) -> Self:
-        return cls(counts=[entry.workers for entry in config.models])
+    for entry in config.models:
+        for url in entry.attach:
+            add(url.partition("://")[2], entry.model_copy(update={"attach": [url]}))
+        if not entry.attach:
+            add(entry.group or Path(entry.name).name, entry)
+    return found
 
-    def changed(self, **fields: object) -> Self:
-        return self.model_copy(update=fields | {"serial": self.serial + 1})
 
-    def workers(self, config: Config) -> dict[str, ModelConfig | str]:
-        """Each worker's name, with what it launches or the URL that it attaches to."""
-        workers: dict[str, ModelConfig | str] = {}
-        stems: set[str] = set()
+class Roster(BaseModel):
+    """Ray's head keeps it, so it outlives the routers."""
 
-        def stem(wanted: str) -> str:
-            # A name goes into a reply header, a file's name and a deployment's.
-            name = re.sub(r"[^A-Za-z0-9.:_-]+", "-", wanted)[-76:]
-            # One model's count must not change the names of another's workers.
-            while name in stems:
-                name += f".{len(stems)}"
-            stems.add(name)
-            return name
+    # For each group that has been scaled: its `workers` at the time, and its number now.
+    scaled: dict[str, tuple[int, int]] = {}
+    # The version that Serve was last given for each worker.
+    deployed: dict[str, str] = {}
 
-        for entry, count in zip(config.models, self.counts, strict=True):
-            workers |= {stem(url.partition("://")[2]): url for url in entry.attach}
+    def counts(self, config: Config) -> dict[str, int]:
+        """By launched group. A new `workers` in the configuration overrides earlier scaling."""
+        counts = {}
+        for group, entry in groups(config).items():
             if not entry.attach:
-                name = stem(Path(entry.name).name)
-                workers |= {f"{name}-{index}": entry for index in range(count)}
+                configured, count = self.scaled.get(group, (0, 0))
+                count = count if configured == entry.workers else entry.workers
+                counts[group] = min(count, entry.max_workers or count)
+        return counts
+
+    def workers(self, config: Config) -> dict[str, ModelConfig]:
+        """Each worker's name, with what it launches or attaches to."""
+        counts = self.counts(config)
+        workers = {}
+        for group, entry in groups(config).items():
+            names = [group] if entry.attach else [f"{group}-{n}" for n in range(counts[group])]
+            workers |= dict.fromkeys(names, entry)
         return workers

@@ -1,28 +1,29 @@
-"""The admin calls that change the Serve application: scaling a model, and restarting a worker.
+"""The admin calls that change the workers: scaling a model, and restarting a worker.
 
 They only tell Serve. A worker that Serve stops is drained before its engine ends.
 """
 
 import asyncio
 import re
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
 
 import msgspec
 import ray
-from ray import serve
 
-from warmroute.cluster.config import Config
 from warmroute.cluster.config_models import MAX_WORKERS, ModelConfig
-from warmroute.cluster.deployments import APPLICATION, start_failures
+from warmroute.cluster.crew import Crew
 from warmroute.cluster.errors import UserError
 from warmroute.cluster.preflight import check_gpus
-from warmroute.cluster.roster import Roster
+from warmroute.cluster.ray_internals import HeadDown
+from warmroute.cluster.roster import Roster, groups
 from warmroute.router.admin.workers import check_can_leave
 from warmroute.router.dialects.engine_request import decode
 from warmroute.router.dialects.openai import error_body
 from warmroute.router.errors import ApiError
 from warmroute.router.routes import Route, Visit
+
+_HEAD_WAIT_S = 45
 
 
 class _Scale(msgspec.Struct, forbid_unknown_fields=True):
@@ -39,71 +40,87 @@ def _gpu_count() -> int:
 
 
 class Scaling:
-    def __init__(self, config: Config, deploy: Callable[[Roster], None]) -> None:
-        self._config = config
-        self._deploy = deploy
-        self._roster = Roster.of(config)
-        self._changing = asyncio.Lock()
-        restart = re.compile("/admin/launched/(?P<worker>.+)/restart")
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self._config = crew.config
         self.routes = [
-            Route("GET", "/admin/launched", self._list, error_body, "admin"),
-            Route("POST", restart, self._restart, error_body, "admin"),
-            Route("POST", "/admin/scale", self._scale, error_body, "admin"),
+            self._route("GET", "/admin/launched", self._list),
+            self._route(
+                "POST", re.compile("/admin/launched/(?P<worker>.+)/restart"), self._restart
+            ),
+            self._route("POST", "/admin/scale", self._scale),
         ]
 
-    def adopt(self, roster: Roster) -> None:
-        """Serve's word may come after a later change of ours."""
-        self._roster = max(roster, self._roster, key=lambda each: each.serial)
+    def _route(
+        self,
+        method: str,
+        path: str | re.Pattern[str],
+        answer: Callable[[Visit, Roster], Awaitable[Any]],
+    ) -> Route:
+        async def handle(visit: Visit) -> None:
+            try:
+                async with asyncio.timeout(_HEAD_WAIT_S), self._crew.changing() as roster:
+                    reply = await answer(visit, roster)
+            except (HeadDown, TimeoutError):
+                message = "Ray's head is down, so workers cannot be started or stopped."
+                raise ApiError(503, message, retry_after_s=5) from None
+            await visit.respond(reply)
+
+        return Route(method, path, handle, error_body, "admin")
 
     def _launched(self, roster: Roster) -> dict[str, ModelConfig]:
         workers = roster.workers(self._config).items()
-        return {name: engine for name, engine in workers if not isinstance(engine, str)}
+        return {name: entry for name, entry in workers if not entry.attach}
 
-    async def _list(self, visit: Visit) -> None:
-        overview = (await asyncio.to_thread(serve.status)).applications[APPLICATION]
-        failures = start_failures(overview)
+    async def _list(self, visit: Visit, roster: Roster) -> Any:
+        workers = self._launched(roster)
+        failures = await self._crew.failures(workers)
         launched = [
             {"name": name, "model": entry.name, "problem": failures.get(name)}
-            for name, entry in self._launched(self._roster).items()
+            for name, entry in workers.items()
         ]
-        await visit.respond({"launched": launched})
+        return {"launched": launched}
 
-    async def _restart(self, visit: Visit) -> None:
+    async def _restart(self, visit: Visit, roster: Roster) -> Any:
         name = visit.parameters["worker"]
-        async with self._changing:
-            roster = self._roster
-            if name not in self._launched(roster):
-                raise ApiError(404, f"warmroute has launched no worker named {name}.")
-            check_can_leave(visit.gateway.fleet, [name])
-            await self._apply(roster.changed(versions=roster.versions | {name: roster.serial + 1}))
-        await visit.respond({"restarting": name})
+        if name not in self._launched(roster):
+            raise ApiError(404, f"warmroute has launched no worker named {name}.")
+        check_can_leave(visit.gateway.fleet, [name])
+        await self._crew.apply(roster, replace=[name])
+        return {"restarting": name}
 
-    async def _scale(self, visit: Visit) -> None:
+    async def _scale(self, visit: Visit, roster: Roster) -> Any:
         wanted = decode(_SCALE, visit.body)
-        async with self._changing:
-            counts = list(self._roster.counts)
-            counts[self._entry_of(wanted.model)] = wanted.workers
+        group, entry = self._group_of(wanted.model)
+        if entry.max_workers and not entry.workers <= wanted.workers <= entry.max_workers:
+            bounds = f"{entry.workers} and {entry.max_workers}"
+            raise ApiError(409, f"{group} scales by itself, between {bounds} workers.")
+        before = self._launched(roster)
+        roster.scaled[group] = entry.workers, wanted.workers
+        after = self._launched(roster)
+        # A cluster may add machines for workers that wait.
+        if self._crew.blueprint.is_local:
             try:
-                await asyncio.to_thread(check_gpus, self._config, counts, _gpu_count)
+                gpus = sum(entry.gpus for entry in after.values())
+                await asyncio.to_thread(check_gpus, gpus, _gpu_count)
             except UserError as error:
                 raise ApiError(409, error.message) from None
-            roster = self._roster.changed(counts=counts)
-            before, after = self._launched(self._roster), self._launched(roster)
-            removed = [name for name in before if name not in after]
-            check_can_leave(visit.gateway.fleet, removed)
-            await self._apply(roster)
-        await visit.respond({"added": [n for n in after if n not in before], "removed": removed})
+        removed = [name for name in before if name not in after]
+        check_can_leave(visit.gateway.fleet, removed)
+        await self._crew.apply(roster)
+        return {"added": [name for name in after if name not in before], "removed": removed}
 
-    def _entry_of(self, model: str | None) -> int:
-        entries = {entry.name: at for at, entry in enumerate(self._config.models) if entry.engine}
-        if not entries:
+    def _group_of(self, model: str | None) -> tuple[str, ModelConfig]:
+        launched = {
+            entry.group or entry.name: (group, entry)
+            for group, entry in groups(self._config).items()
+            if not entry.attach
+        }
+        if not launched:
             raise ApiError(409, "Every engine here is attached, so there is nothing to scale.")
-        if model is None and len(entries) == 1:
-            (model,) = entries
-        if model not in entries:
-            raise ApiError(400, f"Name one of the launched models: {', '.join(entries)}.")
-        return entries[model]
-
-    async def _apply(self, roster: Roster) -> None:
-        await asyncio.to_thread(self._deploy, roster)
-        self.adopt(roster)
+        same_model = [each for each in launched.values() if model in (None, each[1].name)]
+        if len(same_model) == 1:
+            return same_model[0]
+        if model not in launched:
+            raise ApiError(400, f"Name one of the launched models: {', '.join(launched)}.")
+        return launched[model]

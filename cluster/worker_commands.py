@@ -118,7 +118,7 @@ def restart(admin: Admin, names: tuple[str, ...]) -> None:
 
 @admin_command
 @click.argument("workers", metavar="N", type=click.IntRange(min=1))
-@click.option("--model", metavar="NAME", help="Needed if several models are launched.")
+@click.option("--model", metavar="NAME", help="A model or a group, if several are launched.")
 def scale(admin: Admin, workers: int, model: str | None) -> None:
     """Give a launched model N workers. New ones are warmed, and spare ones drained first."""
     change = admin.call("POST", "/admin/scale", {"workers": workers, "model": model})

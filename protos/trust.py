@@ -25,7 +25,6 @@ _AUTHORITY = "warmroute fleet"
 # Every certificate has this name: what counts is who signed it, and not where a peer is.
 _MEMBER = "member.warmroute.invalid"
 _PEM = serialization.Encoding.PEM
-_ENFORCED = False
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,6 @@ class Trust:
 
     def listen(self, server: grpc.aio.Server, address: str) -> int:
         """Has a gRPC server accept members at `host:port`. Returns the port."""
-        if not _ENFORCED:
-            return server.add_insecure_port(address)
         own = _identity(self.secret)
         credentials = grpc.ssl_server_credentials(
             [(own.key, own.certificate)], own.authority, require_client_auth=True
@@ -47,8 +44,6 @@ class Trust:
         return server.add_secure_port(address, credentials)
 
     def channel(self, address: str, options: Sequence[tuple[str, Any]] = ()) -> grpc.aio.Channel:
-        if not _ENFORCED:
-            return grpc.aio.insecure_channel(address, options)
         named = (*options, ("grpc.ssl_target_name_override", _MEMBER))
         return grpc.aio.secure_channel(address, _channel_credentials(self.secret), named)
 

@@ -109,8 +109,8 @@ def test_yaml_does_not_guess_types(load):
 
 def test_scaling_one_model_does_not_rename_anothers_workers(load):
     config = load("models:\n- {name: a/m, engine: sim}\n- {name: b/m, engine: sim}\n- attach: h:1")
-    assert list(Roster(counts=[1, 1, 0]).workers(config)) == ["m-0", "m.1-0", "h:1"]
-    assert list(Roster(counts=[2, 1, 0]).workers(config)) == ["m-0", "m-1", "m.1-0", "h:1"]
+    assert list(Roster().workers(config)) == ["m-0", "m-1", "m.1-0", "m.1-1", "h:1"]
+    assert list(Roster(scaled={"m": (2, 1)}).workers(config)) == ["m-0", "m.1-0", "m.1-1", "h:1"]
 
 
 def test_merge_keys_share_settings(load):
@@ -131,7 +131,12 @@ def test_merge_keys_share_settings(load):
         ("region: 'a\n\n b'", ":1: region: String should match"),
         ("queue:\n  max_wait_s: .nan", ":2: queue.max_wait_s: Input should be a valid number"),
         ("upkeep:\n  lease_share: 50", ":2: upkeep.lease_share: Input should be less than"),
-        ("models: []", ":1: models: List should have at least 1 item"),
+        ("routers: 0", ":1: routers: Input should be greater"),
+        ("models:\n- {workers: 3, max_workers: 2}", "max_workers: must be at least `workers`, 3"),
+        ("models:\n- resources: {GPU: 1}", ":2: models[0].resources.GPU: is not a custom"),
+        ("models:\n- api_key: k", ":2: models[0].api_key: applies only to attached"),
+        ("models:\n- {name: a, group: g}\n- {name: b, group: g}", "group: g is listed twice"),
+        ("models:\n- name: a\n- {name: a, group: g, model: b}", "model: must be the same for all"),
         ("models:\n- engine: sim\n  worker: 2", ":3: models[0].worker: unknown key; did you mean"),
         ("models:\n- name: a\n- workers: 0", ":3: models[1].workers: Input should be greater"),
         ("models:\n- name: a\n- name: a", ":3: models[1].name: a is listed twice"),

@@ -10,6 +10,7 @@ from warmroute.cluster.bench_command import bench
 from warmroute.cluster.client import Admin, admin_command
 from warmroute.cluster.lease_commands import leases, prewarm
 from warmroute.cluster.region_command import regions
+from warmroute.cluster.worker_command import worker
 from warmroute.cluster.worker_commands import drain, restart, resume, scale
 
 
@@ -61,5 +62,5 @@ def status(admin: Admin, as_json: bool) -> None:
     show_status(admin, as_json)
 
 
-for command in (bench, status, prewarm, leases, drain, resume, restart, scale, regions):
+for command in (bench, status, prewarm, leases, drain, resume, restart, scale, regions, worker):
     main.add_command(command)

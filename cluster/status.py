@@ -34,8 +34,7 @@ def show_status(admin: Admin, as_json: bool) -> None:
             console.print("Only other regions serve it.")
     if regions := status.get("regions"):
         expiry = datetime.fromtimestamp(status["certificate_expires_s"], UTC)
-        console.print(f"
-Other regions. This one's certificate is valid until {expiry:%Y-%m-%d}.")
+        console.print(f"\nOther regions. This one's certificate is valid until {expiry:%Y-%m-%d}.")
         console.print(table(list(map(_region_row, regions)), _FIGURES))
         for region in regions:
             if region["problem"]:

@@ -52,7 +52,7 @@ class Gateway:
         prompt = await self._read(model, salt, request)
         job = self._job(tenant, model, request, prompt)
         job.outline = outline(request, reply, prompt, salt, job, arrived_s)
-        if self.regions and not (prefers_home and model.pool.ready):
+        if self.regions and not (prefers_home and any(model.pool.usable())):
             job.regions = self.regions.open_to(tenant)
         room_tokens = model.pool.context_tokens - job.prompt_tokens
         if request.loose_max_tokens and request.loose_max_tokens > room_tokens:

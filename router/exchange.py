@@ -22,7 +22,6 @@ from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Model
 from warmroute.router.metrics import Metrics
 from warmroute.router.outlet import Outlet
-from warmroute.router.pool import Call
 from warmroute.router.regions import RegionFailed
 from warmroute.router.relay import Relay, WorkerFailed
 from warmroute.router.resume.resumption import resume
@@ -145,6 +144,19 @@ class Exchange:
         self._reply_usage = stream.usage
         return self.reply.feed(events)
 
+    async def _may_move(self, job: Job) -> bool:
+        """Whether breaking off a stream that is still moving would do its client no harm."""
+        others = (view for view in self.model.pool.usable() if not view.ejected)
+        if len(job.avoid) + 1 >= MAX_ATTEMPTS or not any(view.serves(job) for view in others):
+            return False
+        if not (said := self._said):
+            return True
+        with suppress(NoSequel):
+            await resume(said, self.request, job, self.model, self.salt, heals=False)
+            said.catch_up()
+            return not said.obstacle
+        return False
+
     async def _attempt(self, job: Job, request: Request, cause: ApiError | None = None) -> bytes:
         """`cause` is why an earlier attempt failed."""
         pool, metrics = self.model.pool, self.metrics
@@ -191,7 +203,8 @@ class Exchange:
         relay = Relay(pool, view.info, request.trace.engine_lines())
         standing.on_recall = relay.abort
         if request.streams:
-            stream = partial(self._stream, standing, placement, relay.call)
+            stream = partial(self._stream, standing, placement, relay)
+            relay.may_move = partial(self._may_move, placement.job)
             rest = await relay.post(path, body, stream)
         else:
             rest = await relay.post(path, body)
@@ -251,7 +264,7 @@ class Exchange:
         self,
         standing: Standing,
         decision: Placement | Forward,
-        call: Call | None,
+        relay: Relay | None,
         source: "Connection | Trip",
     ) -> bytes:
         stream, splice = self._event_stream(), self._splice
@@ -265,8 +278,8 @@ class Exchange:
         while data := await read():
             if not (events := feed(data)):
                 continue
-            if call and events[0] != _COMMENT:
-                call.silent_ticks = 0
+            if relay and events[0] != _COMMENT:
+                relay.silent_ticks = 0
             self._reads += 1
             if has_begun:
                 events = word(keep(events))

@@ -1,5 +1,6 @@
 """The fleet as `GET /status` describes it."""
 
+import os
 from operator import itemgetter
 from typing import Any
 
@@ -11,7 +12,7 @@ from warmroute.router.pool import Pool
 
 def fleet_status(region: str, fleet: Fleet) -> dict[str, Any]:
     models = [_model_status(pool, fleet) for _, pool in sorted(fleet.pools.items())]
-    return {"region": region, "ready": fleet.ready, "models": models}
+    return {"region": region, "pid": os.getpid(), "ready": fleet.ready, "models": models}
 
 
 def _model_status(pool: Pool, fleet: Fleet) -> dict[str, Any]:
@@ -32,6 +33,7 @@ def worker_status(view: WorkerView) -> dict[str, Any]:
         "name": view.info.name,
         "url": view.info.url,
         "usable": view.usable and not view.handed_over,
+        "ejected": view.ejected,
         "state": _state(view),
         "knowledge": Knowledge.Name(view.knowledge).lower(),
         "in_flight": view.in_flight,
@@ -50,6 +52,8 @@ def worker_status(view: WorkerView) -> dict[str, Any]:
 def _state(view: WorkerView) -> str:
     if not view.usable:
         return "down"
+    if view.ejected:
+        return "ejected"
     if view.draining:
         return "drained" if view.drained else "draining"
     return "warming" if view.warming else "up"

@@ -3,11 +3,13 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
-from tests.router.test_faults import fails
+from tests.router.test_faults import TOKEN, fails
 from tests.router.test_resume import heard
 from tests.support.fleet import CHAT, chat, new_text
 from tests.support.watching import eventually
+from warmroute.router.core.health import Health
 from warmroute.workers.engine.sim import SimExecutor
 
 
@@ -53,3 +55,27 @@ async def test_an_engine_that_fails_every_request_stops_getting_them(fleet):
     assert await fleet.metric("worker_failures_total") == failures
     bad.tap.handlers = {}
     await eventually(lambda: not fleet.view("bad").ejected)
+
+
+async def test_only_streams_that_can_go_on_elsewhere_leave_a_slow_worker(fleet, monkeypatch):
+    slow = await fleet.add_worker("slow")
+
+    async def trickles(request):
+        reply = web.StreamResponse()
+        await reply.prepare(request)
+        while True:
+            await reply.write(TOKEN)
+            await asyncio.sleep(0.01)
+
+    slow.tap.handlers[CHAT] = trickles
+    monkeypatch.setattr("warmroute.router.pool._GRACE_TICKS", 1000)
+    plain, other = [
+        await fleet.client.chat.completions.create(**chat(max_tokens=600, stream=True), **options)
+        for options in ({}, {"logprobs": True})
+    ]
+    await fleet.add_worker("quick")
+    monkeypatch.setattr(Health, "ejected", {"slow": "slow"})
+    assert [chunk async for chunk in plain][-1].choices[0].finish_reason == "length"
+    await eventually(lambda: slow.tap.open_generations == 1)
+    assert await fleet.metric("worker_failures_total") == 1
+    await other.close()

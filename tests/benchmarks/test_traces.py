@@ -90,7 +90,7 @@ def test_limits_are_enforced(read, monkeypatch):
     monkeypatch.setattr(jsonl, "MAX_LINES", 2)
     with pytest.raises(BenchError, match="line 3: a file may have at most 2 lines"):
         read(TRACE)
-    monkeypatch.setattr(jsonl, "MAX_LINE_CHARACTERS", 50)
+    monkeypatch.setattr("warmroute.router.explain.lines.MAX_LINE_CHARACTERS", 50)
     with pytest.raises(BenchError, match="line 1: a line must be under 50"):
         read(TRACE)
 
@@ -153,7 +153,7 @@ def test_wrapped_bodies_keep_their_times_and_usage(read, times):
     [
         (chat("Two?"), "every row has a `timestamp`"),
         (chat("Two?", timestamp="01/02/2026"), "neither a Unix time"),
-        ({"timestamp": 1, "input": "x"}, "`messages` or `prompt`"),
+        ({"timestamp": 1, "text": "x"}, "`messages`, `prompt`"),
     ],
 )
 def test_a_bad_log_row_is_named_by_its_line(read, row, cause):

@@ -1,0 +1,1 @@
+"""What caching costs and saves: at the hosted providers, and on the fleet."""

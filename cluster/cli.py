@@ -8,8 +8,10 @@ import click
 from warmroute.cluster import DEFAULT_MODEL, DEFAULT_PORT
 from warmroute.cluster.bench_command import bench
 from warmroute.cluster.client import Admin, admin_command
+from warmroute.cluster.explain_command import explain
 from warmroute.cluster.lease_commands import leases, prewarm
 from warmroute.cluster.region_command import regions
+from warmroute.cluster.usage_command import usage
 from warmroute.cluster.worker_command import worker
 from warmroute.cluster.worker_commands import drain, restart, resume, scale
 
@@ -62,5 +64,8 @@ def status(admin: Admin, as_json: bool) -> None:
     show_status(admin, as_json)
 
 
-for command in (bench, status, prewarm, leases, drain, resume, restart, scale, regions, worker):
+for command in (worker, regions, bench, explain):
+    main.add_command(command)
+# These call a running router.
+for command in (status, usage, prewarm, leases, drain, resume, restart, scale):
     main.add_command(command)

@@ -21,6 +21,7 @@ from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Fleet
 from warmroute.router.gateway import Gateway
 from warmroute.router.metrics import Metrics
+from warmroute.router.money import usage
 from warmroute.router.regions import RegionsSettings
 from warmroute.router.routes import Route, Routes, Visit
 from warmroute.router.status import fleet_status
@@ -100,6 +101,7 @@ class Router:
                 *leases.ROUTES,
                 *prewarm.routes(lambda path, headers: self._routes.at(path, headers), self.tenants),
                 *workers.ROUTES,
+                *usage.routes(self.store),
                 *dashboard.routes(self.journal, self._describe),
                 *more_routes,
                 Route("GET", "/health", self._health, openai.error_body, "anyone"),

@@ -64,7 +64,7 @@ class Target:
 
 def _our_pids(fleet: LocalFleet) -> dict[str, list[int]]:
     processes = fleet.processes()
-    agents = [each.pid for each in processes if ":worker-" in "".join(each.cmdline())]
+    agents = [each.pid for each in processes if "".join(each.cmdline()).endswith(":worker")]
     others = [each.pid for each in processes if each.pid not in agents]
     return {OURS: others, REPLICA: [fleet.router_process().pid], AGENTS: agents}
 

@@ -13,6 +13,9 @@ from typing import cast
 import httptools
 from yarl import URL
 
+# In pieces, a long body need not be copied.
+Body = bytes | tuple[bytes | memoryview, ...]
+
 # vLLM closes an idle connection after 5 s, and a request sent at that moment would be lost.
 MAX_IDLE_S = 3.0
 # Past this, an engine is not read from until its client has caught up.
@@ -51,11 +54,13 @@ class Connection(asyncio.Protocol):
     def reusable(self) -> bool:
         return self._keeps_alive and not self._unread and not self._transport.is_closing()
 
-    async def post(self, head: bytes, body: bytes) -> int:
+    async def post(self, head: bytes, body: Body) -> int:
         """Returns the reply's status, once its body has begun."""
         self._ended = self._keeps_alive = False
         if not self._transport.is_closing():
-            self._transport.writelines((b"%bContent-Length: %d\r\n\r\n" % (head, len(body)), body))
+            pieces = (body,) if isinstance(body, bytes) else body
+            head = b"%bContent-Length: %d\r\n\r\n" % (head, sum(map(len, pieces)))
+            self._transport.writelines((head, *pieces))
         await self._news()
         return self._status
 

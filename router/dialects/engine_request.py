@@ -11,6 +11,7 @@ from msgspec import Raw
 from msgspec.json import Decoder, encode
 
 from warmroute.protos.relearn import RELEARN_FIELDS
+from warmroute.router.connections import Body
 from warmroute.router.dialects import Request
 from warmroute.router.errors import ApiError
 
@@ -19,6 +20,7 @@ Name = Annotated[str, msgspec.Meta(max_length=1024)]
 Priority = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 
 _NO_OBJECT = re.compile(r"Expected `object`, got `\w+`")
+_UNCOPIED_BYTES = 16 << 10
 _STREAM = {"stream": Raw(b"true"), "stream_options": Raw(b'{"include_usage":true}')}
 # These shape only the output, and some would make a call for one token slow or invalid.
 _OUTPUT_FIELDS = frozenset(
@@ -78,10 +80,13 @@ def one_token_fields(asked: Mapping[str, Raw]) -> dict[str, Raw]:
     return fields
 
 
-def engine_body(request: Request, model: str, salt: str | None, relearn: bool) -> bytes:
+def engine_body(request: Request, model: str, salt: str | None, relearn: bool) -> Body:
     fields: dict[str, Any] = {**request.fields, "model": model}
     if salt is not None:
         fields["cache_salt"] = salt
     if relearn:
         fields |= RELEARN_FIELDS
-    return encode(fields)
+    if request.body_bytes < _UNCOPIED_BYTES or "messages" not in fields:
+        return encode(fields)
+    messages = memoryview(fields.pop("messages"))
+    return b'%b,"messages":' % encode(fields)[:-1], messages, b"}"

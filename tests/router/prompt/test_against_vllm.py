@@ -4,7 +4,7 @@ import random
 import re
 from importlib.metadata import distribution
 
-import jinja2
+import jinja2.sandbox
 import pytest
 
 from tests.support import chats
@@ -136,3 +136,32 @@ def test_the_sandbox_shortcuts_let_nothing_unsafe_through(source):
     with pytest.raises(jinja2.exceptions.SecurityError):
         SANDBOX.from_string(source).render(message=message)
     assert message == {"role": "user"}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for x in xs %}{{ loop.first }}{{ loop.last }}{{ loop.index }}{{ loop.index0 }}"
+        "{{ loop.length }}{% endfor %}",
+        "{% for x in xs if x != 'b' %}{{ loop.last }}{{ loop.length }}{% endfor %}",
+        "{% for x in xs %}{% for y in x %}{{ loop.index }}{% endfor %}{{ loop.last }}{% endfor %}",
+        "{% for x in [] %}{{ loop.first }}{% else %}none{% endfor %}",
+        "{% for x in xs %}{{ loop.previtem }}{{ loop.revindex }}{{ loop.first }}{% endfor %}",
+        "{% for x in xs %}{{ loop['nextitem'] }}{{ loop.cycle(1, 2) }}{% endfor %}",
+        "{% for x in xs recursive %}{{ loop.index }}{% endfor %}",
+        "{{ {'first': 1}.first }}{{ xs.length }}",
+        "{{ '<' + xs[0] + xs[1] + (xs[2] + '>' + '>') }}{{ 1 + 2 + xs|length }}{{ xs + xs + xs }}",
+        "{{ '<' + xs[0]|safe + '>' }}",
+        "{% autoescape true %}{% set a %}<{% endset %}{{ '<' + a + '>' }}{% endautoescape %}",
+        "{{ 'a' + xs|length + 'b' }}",
+        "{{ 'a' + unknown + 'b' }}",
+    ],
+)
+def test_the_sandbox_shortcuts_change_no_result(source):
+    def result(environment):
+        try:
+            return environment.from_string(source).render(xs=["a<", "b", "c"])
+        except (TypeError, jinja2.UndefinedError):
+            return None
+
+    assert result(SANDBOX) == result(jinja2.sandbox.ImmutableSandboxedEnvironment())

@@ -12,6 +12,7 @@ from tests.support.scripted_engine import digests, removed, scripted_engine, sto
 from tests.support.watching import eventually
 from warmroute.protos.heartbeat_pb2 import CPU, DISK
 from warmroute.router.core.job import Job, Upkeep
+from warmroute.router.prompt import Content
 from warmroute.workers.agent import run_agents
 
 COMPLETIONS = "/v1/completions"
@@ -177,3 +178,26 @@ async def test_blocks_in_slower_tiers_count_as_hits_that_take_longer(fleet):
         offloaded = view.quote(job, 0)
         assert (cold[0], offloaded[0], warm[0]) == (0, 12, 12)
         assert warm[1] < offloaded[1] < cold[1]
+
+
+async def test_a_request_that_counts_on_an_errand_does_not_overtake_it(fleet, monkeypatch):
+    request = chat(new_text(2000))
+    holder, heir, _ = await two_workers(fleet, request)
+    tokenized, tokens = asyncio.Event(), Content.tokens
+
+    async def slowly(self):
+        await tokenized.wait()
+        return await tokens(self)
+
+    monkeypatch.setattr(Content, "tokens", slowly)
+    fleet.pool.dispatcher.drain([holder.name])
+    await eventually(fleet.in_flight)
+    serving = asyncio.create_task(fleet.serve(**request))
+    await eventually(lambda: fleet.pool.dispatcher.placed == 2)
+    assert (await fleet.serve(**chat("Unrelated"))).cached_tokens < 32
+    assert not serving.done()
+    tokenized.set()
+    served = await serving
+    assert served.worker == heir.name
+    assert served.cached_tokens == served.predicted_tokens >= 2000
+    await fleet.drained()

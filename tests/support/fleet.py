@@ -4,7 +4,7 @@ import asyncio
 import json
 import socket
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import aiohttp
@@ -116,14 +116,48 @@ class Worker:
 
 
 class Fleet:
-    def __init__(self, stack, router, url, http):
+    """The fleet as seen through one of its routers."""
+
+    def __init__(self, stack, settings, router, url, http):
         self.stack = stack
+        self.settings = settings
         self.router = router
         self.url = url
         self.http = http
         self.client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="any", max_retries=0)
         self.anthropic = anthropic.AsyncAnthropic(base_url=url, api_key="any", max_retries=0)
+        # These two are shared by all the fleet's routers.
         self.addresses = set()
+        self.routers = [router]
+
+    async def add_router(self, *, meet=True, **changed_settings):
+        """The same fleet through one more router. Closing the result's `stack` stops that.
+
+        It needs `run_fleet(team=TeamSettings())`."""
+        settings = replace(self.settings, **changed_settings)
+        stack = await self.stack.enter_async_context(AsyncExitStack())
+        other = await _start_router(stack, settings)
+        other.addresses, other.routers = self.addresses, self.routers
+        self.routers.append(other.router)
+        stack.callback(self.routers.remove, other.router)
+        other.router.set_agents(self.addresses)
+        if meet:
+            await self.meet()
+        return other
+
+    async def meet(self):
+        """Waits until all the routers are in touch, and follow one of them."""
+        for router in self.routers:
+            router.set_peers([each.peer_address for each in self.routers])
+
+        def agreed():
+            teams = [router.team for router in self.routers]
+            views = [team.status() for team in teams]
+            led = all(team.leads or team.leader for team in teams)
+            one = sum(each["leads"] for each in views[0]) == 1 and len(views[0]) == len(teams)
+            return led and one and all(view == views[0] for view in views)
+
+        await eventually(agreed)
 
     async def add_worker(self, name, *, attach=True, **engine_settings):
         engine = await self.stack.enter_async_context(AsyncExitStack())
@@ -139,14 +173,15 @@ class Fleet:
         running = await self.stack.enter_async_context(AsyncExitStack())
         agents = await running.enter_async_context(run_agents(name, engine_url))
         self.addresses |= {agent.address for agent in agents}
-        self.router.set_agents(self.addresses)
+        for router in self.routers:
+            router.set_agents(self.addresses)
 
-        def joined():
-            pools = [pool for pool in self.router.fleet.pools.values() if pool.ready]
+        def joined(router):
+            pools = [pool for pool in router.fleet.pools.values() if pool.ready]
             known = [view.info for pool in pools for view in pool.usable()]
             return all(agent.info in known for agent in agents)
 
-        await eventually(joined, wait_s=120)
+        await eventually(lambda: all(map(joined, self.routers)), wait_s=120)
         return running
 
     @property
@@ -205,28 +240,32 @@ class Fleet:
 async def run_fleet(**router_settings):
     """A router with no workers yet."""
     async with AsyncExitStack() as stack:
-        router = Router(RouterSettings(**router_settings))
-        await router.start()
-        stack.push_async_callback(router.close)
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
-        # asyncio sets this only on sockets of its own, and without it each reply waits 40 ms.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        config = uvicorn.Config(
-            router, lifespan="off", ws="none", log_config=None, timeout_graceful_shutdown=1
-        )
-        server = uvicorn.Server(config)
-        server.capture_signals = nullcontext
-        serving = asyncio.create_task(server.serve([listener]))
+        yield await _start_router(stack, RouterSettings(**router_settings))
 
-        @stack.push_async_callback
-        async def stop_serving():
-            server.should_exit = True
-            await serving
 
-        http = await stack.enter_async_context(
-            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
-        )
-        fleet = Fleet(stack, router, f"http://127.0.0.1:{listener.getsockname()[1]}", http)
-        stack.push_async_callback(fleet.client.close)
-        stack.push_async_callback(fleet.anthropic.close)
-        yield fleet
+async def _start_router(stack, settings):
+    router = Router(settings)
+    await router.start()
+    stack.push_async_callback(router.close)
+    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
+    # asyncio sets this only on sockets of its own, and without it each reply waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    config = uvicorn.Config(
+        router, lifespan="off", ws="none", log_config=None, timeout_graceful_shutdown=1
+    )
+    server = uvicorn.Server(config)
+    server.capture_signals = nullcontext
+    serving = asyncio.create_task(server.serve([listener]))
+
+    @stack.push_async_callback
+    async def stop_serving():
+        server.should_exit = True
+        await serving
+
+    http = await stack.enter_async_context(
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+    )
+    fleet = Fleet(stack, settings, router, f"http://127.0.0.1:{listener.getsockname()[1]}", http)
+    stack.push_async_callback(fleet.client.close)
+    stack.push_async_callback(fleet.anthropic.close)
+    return fleet

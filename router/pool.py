@@ -15,6 +15,7 @@ from warmroute.router.core.job import Errand, QueueLimits, Upkeep
 from warmroute.router.core.view import WorkerView
 from warmroute.router.dispatcher import Dispatcher, Witness
 from warmroute.router.prompt import PromptReader
+from warmroute.router.relay import Relay
 
 logger = logging.getLogger(__name__)
 
@@ -22,17 +23,6 @@ _REOPEN_S = 5.0
 # A worker may be lost only for a moment, or have lost only its agent, so its calls are cut when
 # they too have been silent for this many of the fleet's ticks.
 _GRACE_TICKS = 6
-
-
-@dataclass(eq=False, slots=True)
-class Call:
-    """A request that an engine is working on."""
-
-    worker: WorkerInfo
-    # Never expires by itself.
-    cutoff: asyncio.Timeout
-    # The relay zeroes this whenever the engine sends something.
-    silent_ticks: int = 0
 
 
 @dataclass(slots=True)
@@ -60,7 +50,7 @@ class Pool:
         self.offers: dict[str, WorkerInfo] = {}
         # By reason and outcome.
         self.errands: dict[tuple[str, str], ErrandTally] = defaultdict(ErrandTally)
-        self.calls: set[Call] = set()
+        self.calls: set[Relay] = set()
         self.connections = Connections()
         self.reader: PromptReader | None = None
         # Why the reader has not opened.
@@ -118,5 +108,5 @@ class Pool:
                 call.silent_ticks = 0
                 continue
             call.silent_ticks += 1
-            if call.silent_ticks > _GRACE_TICKS and not call.cutoff.expired():
-                call.cutoff.reschedule(0)
+            if call.silent_ticks > _GRACE_TICKS:
+                call.abort()

@@ -17,6 +17,9 @@ _CHANNEL_OPTIONS = (
     # A snapshot grows with the worker's cache.
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
+    # Its pings would double the packets, for a window that heartbeats do not need.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 22),
     # A new channel must not inherit the last one's dead connection or its backoff.
     ("grpc.use_local_subchannel_pool", 1),
 )

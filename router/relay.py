@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from warmroute.protos.heartbeat_pb2 import WorkerInfo
-from warmroute.router.connections import Connection, post_head
+from warmroute.router.connections import Body, Connection, post_head
 from warmroute.router.dialects.engine_reply import ABORT, aborted, read_error
 from warmroute.router.errors import ApiError
 
@@ -46,7 +46,7 @@ class Relay:
         self._connection: Connection | None = None
 
     async def post(
-        self, path: str, body: bytes, read: Callable[[Connection], Awaitable[bytes]] | None = None
+        self, path: str, body: Body, read: Callable[[Connection], Awaitable[bytes]] | None = None
     ) -> bytes:
         """The body of the engine's 200, or what `read` makes of it. Raises ApiError if the engine
         refuses, and WorkerFailed if it fails. Cancelling this makes the engine abort."""
@@ -101,12 +101,3 @@ class Relay:
             raise
         finally:
             self._connecting = None
-
-    # Until pool.py calls `abort`.
-    cutoff = property(lambda self: self)
-
-    def expired(self) -> bool:
-        return False
-
-    def reschedule(self, _: int) -> None:
-        self.abort()

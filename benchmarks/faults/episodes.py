@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from signal import SIGCONT, SIGSTOP
@@ -12,7 +13,7 @@ import psutil
 
 from warmroute.benchmarks.faults.clients import Call
 from warmroute.benchmarks.faults.engine import Engine
-from warmroute.benchmarks.faults.stage import FAR, HOME, Stage, is_connected, until
+from warmroute.benchmarks.faults.stage import FAR, HOME, NeverHappened, Stage, is_connected, until
 
 _DROP_S = 3.0
 
@@ -82,7 +83,7 @@ async def _kill_engine(episode: Episode) -> None:
 
 async def _kill_agent(episode: Episode) -> None:
     engine, name = await episode.pick_engine()
-    episode.stage.home.process(f"worker-{name}").kill()
+    episode.stage.home.process(f"warmroute-{name}:worker").kill()
     killed_s = monotonic()
     await episode.is_out(engine)
     await episode.heal(killed_s)
@@ -188,15 +189,26 @@ async def _kill_all_engines(episode: Episode) -> None:
 
 async def _kill_head(episode: Episode) -> None:
     episode.caught = await episode.streams(lambda call: True)
-    episode.stage.home.process("gcs_server").kill()
-    episode.stage.home.process("ServeController").kill()
-    await asyncio.sleep(_DROP_S)
+    home = episode.stage.home
+    victims = {title: home.process(title) for title in ("gcs_server", "ServeController")}
+    for victim in victims.values():
+        victim.kill()
+    episode.mended_s = monotonic()
+
+    async def look() -> bool:
+        with suppress(NeverHappened):
+            return all(home.process(title) != victim for title, victim in victims.items())
+        return False
+
+    await until("Ray's head and Serve's controller ran again", look)
+    episode.back_s = monotonic()
 
 
-# The head goes last, since nothing is restarted without it.
+# The head comes early, so that later restarts show whether it has recovered.
 FAULTS: dict[str, Callable[[Episode], Awaitable[None]]] = {
     "none": _nothing,
     "kill-engine": _kill_engine,
+    "kill-head": _kill_head,
     "kill-agent": _kill_agent,
     "kill-follower": partial(_kill_router, False),
     "kill-leader": partial(_kill_router, True),
@@ -206,6 +218,5 @@ FAULTS: dict[str, Callable[[Episode], Awaitable[None]]] = {
     "drop-events": _drop_events,
     "cut-region": _cut_region,
     "kill-all-engines": _kill_all_engines,
-    "kill-head": _kill_head,
 }
 NEED_FAR = frozenset({"cut-region", "kill-all-engines"})

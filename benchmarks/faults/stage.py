@@ -74,10 +74,10 @@ class Region:
         )
 
     def process(self, title: str) -> psutil.Process:
-        """The one of its own whose command ends so."""
+        """The one of its own whose program's name has `title` in it."""
         for process in self.fleet.processes():
             with suppress(psutil.NoSuchProcess):
-                if any(word.strip().endswith(title) for word in process.cmdline()[:1]):
+                if title in "".join(process.cmdline()[:1]):
                     return process
         raise NeverHappened(f"a process named {title} ran")
 

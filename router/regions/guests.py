@@ -14,6 +14,7 @@ from warmroute.protos.regions_pb2 import Forwarded, Piece
 from warmroute.router.core.job import Job
 from warmroute.router.dialects import Reply
 from warmroute.router.errors import ApiError
+from warmroute.router.exchange import Exchange
 from warmroute.router.gateway import Gateway
 from warmroute.router.outlet import Outlet
 from warmroute.router.regions.wire import Served, as_failure, read_request
@@ -36,23 +37,28 @@ async def serve_guest(
     write: Callable[[Piece], Awaitable[None]],
 ) -> None:
     """`write` waits while the entry's client is behind, and so in the end does the engine."""
-    served = b""
+    served = whole = b""
+
+    def describe(exchange: Exchange) -> bytes:
+        placement = replace(exchange.placement, job=_BLANK)
+        return encode(Served(placement, outlet.headers, exchange.fates, exchange.marked_tokens))
 
     async def send(message: dict[str, Any]) -> None:
-        nonlocal served
+        nonlocal served, whole
         if message["type"] == "http.response.start":
-            exchange = outlet.exchange
-            placement = replace(exchange.placement, job=_BLANK)
-            facts = Served(placement, outlet.headers, exchange.fates, exchange.marked_tokens)
-            served = encode(facts)
-        else:
+            served = describe(outlet.exchange) if outlet.exchange else b""
+        elif outlet.opened:
             piece, served = Piece(served=served, data=message["body"]), b""
             await write(piece)
+        else:
+            whole = message["body"]
 
     outlet, arrived_s = Outlet(send, Reply.stream_type), monotonic()
     try:
         request = await read_request(forwarded, max_bytes)
-        await gateway.serve(tenant.guest, request, _EngineFormat(), outlet, arrived_s)
+        exchange = await gateway.serve(tenant.guest, request, _EngineFormat(), outlet, arrived_s)
+        if not outlet.opened:
+            await write(Piece(served=describe(exchange), data=whole))
     except ApiError as error:
         await write(Piece(failure=as_failure(error)))
     except grpc.aio.InternalError:

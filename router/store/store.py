@@ -81,7 +81,8 @@ class Store:
         await self._upkeep
         with suppress(ApiError):
             await self._flush_usage()
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        # Closing the one connection to memory under a query would crash. Others stay open for it.
+        self._threads.shutdown(wait=self._settings.place is None, cancel_futures=True)
         if self._queries:
             self._queries.database.close()
 

@@ -99,6 +99,8 @@ class Scheduler:
         if view.epoch != heartbeat.epoch:
             view.epoch, view.draining, view.handed_over = heartbeat.epoch, False, False
         if view.usable != heartbeat.serving or heartbeat.HasField("worker"):
+            if heartbeat.serving and not view.usable:
+                view.usable_since_s = now_s
             view.usable = heartbeat.serving
             self._regroup(now_s)
             if view.usable and not view.resident_blocks and not view.warming:

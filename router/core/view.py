@@ -41,6 +41,7 @@ class WorkerView:
         self.load = Load()
         self.knowledge: Knowledge = BLIND
         self.usable = False
+        self.usable_since_s = -inf
         # It hands over its prefixes and then takes no more jobs.
         self.draining = False
         self.handed_over = False

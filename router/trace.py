@@ -33,10 +33,6 @@ class Trace(Struct, gc=False):
             lines += b"%b: %b\r\n" % header
         return lines
 
-    def onward(self) -> list[tuple[bytes, bytes]]:
-        """Headers from which `read_trace` gives another region the same trace."""
-        return [(b"x-request-id", self.request_id), *self.context]
-
 
 def new_trace() -> Trace:
     return Trace(b"req_%024x" % getrandbits(96))

@@ -8,7 +8,7 @@ from msgspec import Struct
 Change = Literal[
     "model_changed", "tools_changed", "system_changed", "message_changed", "template_changed"
 ]
-Loss = Literal["too_short", "expired", "evicted", "worker_lost", "load", "region"]
+Loss = Literal["first_sight", "too_short", "expired", "evicted", "worker_lost", "load", "region"]
 
 HASH_BYTES = 8
 

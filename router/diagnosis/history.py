@@ -26,15 +26,15 @@ class Record(Struct, gc=False):
     digested_tokens: int
     # The packed digests of its last blocks, which no later prompt has had.
     tail: bytes = b""
-    # Where it went. There is no worker if that was another region.
+    # Where it went, and when. There is no worker if that was another region.
     worker: str | None = None
-    epoch: int | None = None
+    placed_s: float = 0.0
     predicted_tokens: int = 0
+    running: bool = True
     # False if it ended before the engine had read it.
     computed: bool = True
     # The longest lease on it.
     lifetime_s: float = 0.0
-    leased_until_s: float = 0.0
     # The last digest of the prefix that it shares with other conversations, and that one's length.
     shared_digest: int = 0
     shared_tokens: int = 0

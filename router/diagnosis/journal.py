@@ -48,6 +48,8 @@ class Entry(Struct, gc=False):
     most_cached_tokens: int | None = None
     offers: Sequence[Offer] = ()
     finding: Finding | None = None
+    # Until it ends.
+    record: Record | None = None
     shared_digest: int = 0
     shared_tokens: int = 0
     cached_tokens: int | None = None
@@ -127,10 +129,10 @@ class Journal(Witness):
         if entry is None or entry.state == "refused":
             return
         entry.state, entry.took_s = "served" if usage else "ended", now_s - entry.arrived_s
+        if record := entry.record:
+            record.running, record.computed = False, bool(usage or entry.ttft_s)
+            entry.record = None
         if usage is None:
-            record = job.outline and self.histories[entry.tenant].get(job.outline.reply)
-            if record and entry.ttft_s is None:
-                record.computed = False
             return
         cached_tokens = usage.cached_tokens
         if cached_tokens is None:
@@ -156,7 +158,7 @@ class Journal(Witness):
         previous = None
         if record := history.get(outline.reply):
             # After a recall or a failure. It must not be compared with itself.
-            finding, record.computed = record.finding, True
+            finding, record.running, record.computed = record.finding, True, True
             if predicted_tokens < record.predicted_tokens:
                 finding.loss = "worker_lost" if job.avoid else "load"
         else:
@@ -169,8 +171,8 @@ class Journal(Witness):
             self._size_bytes += history.size_bytes - before_bytes
             if self._size_bytes > self._review_at_bytes:
                 self._make_room()
-        record.predicted_tokens = predicted_tokens
-        record.worker, record.epoch = entry.worker, view.epoch if view else None
+        entry.record, record.predicted_tokens = record, predicted_tokens
+        record.worker, record.placed_s = entry.worker, now_s
         entry.shared_digest, entry.shared_tokens = record.shared_digest, record.shared_tokens
         if not isinstance(decision, Placement):
             return finding
@@ -180,11 +182,10 @@ class Journal(Witness):
             offered = map(itemgetter(1), entry.offers)
             finding.loss = cause_of_loss(decision, finding, previous, last_view, offered, now_s)
             # A hit renews a lease.
-            if now_s < previous.leased_until_s:
+            if now_s < previous.placed_s + previous.lifetime_s:
                 record.lifetime_s = previous.lifetime_s
         for lease in decision.leases:
             record.lifetime_s = max(record.lifetime_s, lease.lifetime_s)
-        record.leased_until_s = now_s + record.lifetime_s
         if scheduler.regions and 4 * predicted_tokens < 3 * job.prompt_tokens:
             abroad_tokens = scheduler.cached_abroad(job)
             if abroad_tokens > predicted_tokens and abroad_tokens >= finding.seen_tokens:

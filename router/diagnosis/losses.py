@@ -31,10 +31,15 @@ def cause_of_loss(
         # It may hold more than its agent can tell.
         if last_view.knowledge != EXACT and previous.worker != placement.worker:
             return "load"
-    if previous.lifetime_s and previous.leased_until_s <= now_s:
+    elif previous.running:
+        # It is bringing the prefix, and this request may overtake it.
+        is_new = previous.finding.seen_tokens < finding.seen_tokens
+        return "first_sight" if is_new else previous.finding.loss
+    if 0 < previous.lifetime_s <= now_s - previous.placed_s:
         return "expired"
     return "too_short" if previous.outline.short_markers else "evicted"
 
 
 def _has_gone(view: WorkerView, record: Record) -> bool:
-    return not view.usable or view.ejected or view.handed_over or view.epoch != record.epoch
+    is_out = not view.usable or view.ejected or view.handed_over
+    return is_out or view.usable_since_s > record.placed_s

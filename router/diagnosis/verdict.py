@@ -6,7 +6,7 @@ from warmroute.router.core.outline import Change, Finding, Loss
 
 HEADER = b"x-warmroute-cache"
 HIT, FIRST_SIGHT = "hit", "first_sight"
-REASONS: tuple[str, ...] = (HIT, FIRST_SIGHT, *get_args(Change), *get_args(Loss))
+REASONS: tuple[str, ...] = (HIT, *get_args(Change), *get_args(Loss))
 
 
 def shortfall(finding: Finding, cached_tokens: int) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from warmroute.router.dialects.engine_request import Name, Priority, decode, opt
 from warmroute.router.dialects.openai_cache import read_cache_controls
 from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Fleet
+from warmroute.router.prompt.top_level import split_chat
 from warmroute.router.routes import Route, Visit
 
 # These steer an engine's scheduler, cache events or transfers, so they are the router's to set.
@@ -26,7 +27,7 @@ _POOLING_PATHS = ("/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank", "/sco
 _RELAYED_PATHS = (*_POOLING_PATHS, "/tokenize", "/detokenize")
 _TOKEN_BYTES = 4
 
-_TOP_LEVEL = Decoder(dict[str, Raw])
+_split = partial(decode, Decoder(dict[str, Raw]))
 _OPTIONS: Decoder[dict[str, Raw] | None] = Decoder(dict[str, Raw] | None)
 _NAME: Decoder[str | None] = Decoder(Name | None)
 _FLAG: Decoder[bool | None] = Decoder(bool | None)
@@ -48,10 +49,10 @@ class Relayed(Reply):
         return with_usage(body, usage) if usage.amended and read_usage(body) else body
 
 
-def read_request(kind: Kind | None, body: bytes) -> tuple[Request, Relayed]:
+def read_request(kind: Kind | None, body: bytes, tenant: str = "") -> tuple[Request, Relayed]:
     """Parse the top level only. The engine gets it re-encoded, so it reads the same keys as we
     do, however the client repeated or escaped them."""
-    fields = decode(_TOP_LEVEL, body)
+    fields = split_chat(body, _split, tenant) if kind == "chat" else _split(body)
     options = optional(fields, "stream_options", _OPTIONS) or {}
     wants_usage = bool(optional(options, "include_usage", _FLAG))
     request = Request(
@@ -84,7 +85,7 @@ def error_body(error: ApiError) -> bytes:
 
 
 async def _generate(kind: Kind, visit: Visit) -> None:
-    read = partial(read_request, kind, visit.body)
+    read = partial(read_request, kind, visit.body, visit.tenant.name)
     # A batch of completions may hold more tokens than any context.
     await visit.generate(*(await visit.parse(read) if kind == "chat" else read()))
 

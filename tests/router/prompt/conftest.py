@@ -85,9 +85,12 @@ async def open_reader(serve, folder_of):
     """Gives `read(body)`. With no `url`, the engine has no way to render, so all work is local."""
     async with aiohttp.ClientSession() as session:
 
-        async def open_(url=None, source=None, template=None, model="m", context_tokens=1 << 17):
+        async def open_(
+            url=None, source=None, template=None, model="m", context_tokens=1 << 17, api_key=""
+        ):
             worker = WorkerInfo(
-                url=url or await serve({}),
+                url=await serve({}) if url is None else url,
+                api_key=api_key,
                 models=[model],
                 model_source=source or folder_of("smollm2"),
                 context_tokens=context_tokens,
@@ -97,7 +100,7 @@ async def open_reader(serve, folder_of):
             async def read(body=None, seed=1, sizes=(16,), fields=None, url=worker.url, markers=()):
                 fields = fields or as_fields(body)
                 kind = "chat" if "messages" in fields else "completion"
-                return await reader.read(kind, fields, seed, sizes, url, markers)
+                return await reader.read(kind, fields, seed, sizes, url, markers, api_key)
 
             return read
 

@@ -150,3 +150,19 @@ async def test_the_engines_tokens_are_matched_only_up_to_its_first_media(open_re
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     prompt = await read({"messages": [{"role": "user", "content": [image]}]})
     assert (prompt.token_count, list(prompt.digests[16])) == (99, chain(1, range(40), 16))
+
+
+async def test_the_first_engine_to_appear_is_checked_with_its_key(open_reader, serve, folder_of):
+    tokenizer = Tokenizer.load(folder_of("smollm2"))
+
+    async def render(request):
+        if request.headers.get("Authorization") != "Bearer k":
+            raise web.HTTPUnauthorized
+        return web.json_response({"token_ids": tokenizer.chat_tokens(await request.json())})
+
+    read = await open_reader(url="", api_key="k")
+    body = {"messages": [{"role": "user", "content": "Hello"}]}
+    alone = await read(body)
+    assert (alone.token_count, alone.exact) == (len(tokenizer.chat_tokens(body)), False)
+    assert not (await read(body | {"chat_template": "a"})).digests[16]
+    assert (await read(body, url=await serve({"/v1/chat/completions/render": render}))).exact

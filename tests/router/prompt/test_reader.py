@@ -128,6 +128,29 @@ async def test_home_key_follows_the_conversation(open_reader):
     assert (await blind(chat(SYSTEM, user("Plan a trip")))).home_key == first
 
 
+async def test_a_shape_follows_the_messages_and_not_their_form(open_reader):
+    read = await open_reader()
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    turns = [SYSTEM, user("a"), REPLY | {"tool_calls": [call]}]
+    first = (await read(chat(*turns))).shape
+    later = (await read(chat(*turns, user("b"), SYSTEM))).shape
+    parts = [SYSTEM, user([{"type": "text", "text": "a"}]), REPLY]
+    other = (await read(chat(*parts), seed=2)).shape
+    assert (len(first.hashes), later.hashes[:24]) == (24, first.hashes)
+    assert other.hashes[:16] == first.hashes[:16]
+    assert other.hashes != first.hashes
+    assert (later.system_count, later.system_text) == (1, SYSTEM["content"])
+    assert first.text_chars == first.system_chars + len("aYes.{}")
+
+
+async def test_half_a_surrogate_pair_in_a_tool_call_is_refused(open_reader):
+    read = await open_reader(template=trl_template("qwen2_5"))
+    function = {"name": "f", "arguments": r'{"a": "\ud800"}'}
+    call = {"id": "1", "type": "function", "function": function}
+    with pytest.raises(PromptError, match="surrogate"):
+        await read(chat(user("a"), REPLY | {"tool_calls": [call]}))
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_vl"])
 async def test_matching_stops_at_the_first_image(name, open_reader, folder_of):
     read = await open_reader(template=trl_template(name))
@@ -203,6 +226,7 @@ MALFORMED = [
     ({"messages": []}, "`messages` is empty"),
     (chat("hello"), r"messages\[0\]"),
     (chat(user("a"), {"content": "b"}), r"messages\[1\].*role"),
+    (chat(SYSTEM, user("a"), REPLY, {"content": "b"}), r"messages\[3\].*role"),
     (chat(user(5)), "content"),
     (chat(user([{"type": "text", "text": 5}])), "`text` string"),
     (chat(user([{"type": []}])), "`type`"),
@@ -228,6 +252,7 @@ MALFORMED = [
 
 async def test_malformed_requests_name_their_cause(open_reader):
     read = await open_reader()
+    await read(chat(SYSTEM, user("a")))  # One of them follows this turn.
     for body, cause in MALFORMED:
         with pytest.raises(PromptError, match=cause):
             await read(body)

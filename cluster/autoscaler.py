@@ -16,6 +16,7 @@ _CALM_SHARE = 0.25
 _LOAD_SHARE = 0.8
 # With fewer requests than this on each, workers are mostly idle, whatever they once managed.
 _IDLE_RUNNING = 0.5
+_WINDOWS_TO_CLEAR = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Autoscaler:
     def pause(self) -> None:
         """Call while workers are starting, since the queue then says nothing of their number."""
         self._window.clear()
+        self._is_congested = False
         self._end_calm()
 
     def wanted(self, reading: Reading) -> int:
@@ -49,7 +51,7 @@ class Autoscaler:
             self.pause()
         window.append(reading)
         first, took_s = window[0], reading.at_s - window[0].at_s
-        if took_s < self._settings.up_after_s:
+        if took_s < self._settings.up_after_s / 2:
             return workers
         placed, growth = reading.placed - first.placed, reading.waiting - first.waiting
         rate = placed / took_s
@@ -57,11 +59,13 @@ class Autoscaler:
         queue_s = sum(each.waiting for each in window) / len(window) * took_s / max(placed, 1)
         running = sum(each.running for each in window) / len(window)
         self._window = [reading]
+        was_congested, self._is_congested = self._is_congested, queue_s > self._settings.queue_s
 
         if queue_s > _CALM_SHARE * self._settings.queue_s:
             self._end_calm()
-            # A backlog that two more windows will clear needs no one new.
-            if queue_s <= self._settings.queue_s or reading.waiting + 2 * growth <= 0:
+            # Neither a burst nor a backlog that will soon be cleared needs anyone new.
+            will_clear = reading.waiting + _WINDOWS_TO_CLEAR * growth <= 0
+            if will_clear or not (was_congested and self._is_congested):
                 return workers
             self._capacity = rate / workers or self._capacity
             arrived_per_placed = (placed + growth) / max(placed, 1)

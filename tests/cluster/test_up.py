@@ -31,6 +31,7 @@ models:
     cache_tokens: 8192
   - attach: [{warm}, {cold}/v1]
   - attach: {silent}
+    api_key: its-own
 """
 OLD_TEXT = "Asked before the router started. " * 40
 
@@ -44,13 +45,13 @@ def running():
     """The URLs of engines that were there first."""
     with start_blocking_portal() as portal, ExitStack() as stack:
 
-        def start(name):
-            engine = sim_engine(served_names=[name], block_size=32)
+        def start(name, **settings):
+            engine = sim_engine(served_names=[name], block_size=32, **settings)
             return stack.enter_context(portal.wrap_async_context_manager(engine))
 
         urls = {"warm": start("beta"), "cold": start("beta")}
         with mock.patch.object(server, "_status_routes", without_events):
-            urls["silent"] = start("gamma")
+            urls["silent"] = start("gamma", api_key="its-own")
         ask(urls["warm"], "beta", OLD_TEXT)
         yield urls
 

@@ -1,10 +1,11 @@
 """A job's life: wait for a worker, relay its answer, and go again if it is recalled or fails."""
 
-from asyncio import CancelledError
-from collections.abc import Awaitable, Callable, Sequence
+from asyncio import CancelledError, create_task
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import repeat
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
 MAX_ATTEMPTS = 3
 # An engine's front keeps a stream alive with comments even while its core is stuck.
 _COMMENT = ord(":")
+# A shorter stream would not repay the making of a task.
+_FEW_READS = 8
 
 
 @dataclass(slots=True)
@@ -275,37 +278,47 @@ class Exchange:
         said.failure = None
         feed, keep, word, send = stream.feed, said.keep, self.reply.feed, self.outlet.send
         has_begun = False
-        while data := await read():
-            if not (events := feed(data)):
-                continue
-            if relay and events[0] != _COMMENT:
-                relay.silent_ticks = 0
-            self._reads += 1
-            if has_begun:
-                events = word(keep(events))
-            elif standing.decision is not decision:
-                # The scheduler has given this call's place away. The next call starts warm.
-                raise EOFError
-            elif events := keep(events):
-                has_begun = True
-                self.model.pool.dispatcher.first_token(decision.job)
-                events = self._begin(said, stream.opening_usage) + word(events)
-                await self.outlet.open()
-            if stream.complete and not said.failure:
-                break
-            if events:
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            if said.failure:
-                raise said.failure
-        else:
-            raise EOFError
+
+        async def pass_on(reads: Iterable[object]) -> bytes | None:
+            """The stream's last events, if they come within so many reads."""
+            nonlocal has_begun
+            for _ in reads:
+                if not (data := await read()):
+                    raise EOFError
+                if not (events := feed(data)):
+                    continue
+                if relay and events[0] != _COMMENT:
+                    relay.silent_ticks = 0
+                self._reads += 1
+                if has_begun:
+                    events = word(keep(events))
+                elif standing.decision is not decision:
+                    # The scheduler has given this call's place away. The next call starts warm.
+                    raise EOFError
+                elif events := keep(events):
+                    has_begun = True
+                    self.model.pool.dispatcher.first_token(decision.job)
+                    events = self._begin(said, stream.opening_usage) + word(events)
+                    await self.outlet.open()
+                if stream.complete and not said.failure:
+                    return events
+                if events:
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                if said.failure:
+                    raise said.failure
+            return None
+
+        last = await pass_on(range(_FEW_READS))
+        while last is None:
+            # In a task of its own, a chunk does not have to resume each of this method's callers.
+            last = await create_task(pass_on(repeat(None)))
         self._reply_usage = stream.usage
         self._call_usage = splice.engine_usage if splice else stream.usage
         # Reading to the end keeps the connection for the next request.
         if not splice:
             with suppress(ConnectionError, RegionFailed):
                 await source.read_all()
-        return events
+        return last
 
     def _begin(self, said: Transcript, counted: Usage | None) -> bytes:
         if self._said:

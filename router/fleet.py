@@ -67,8 +67,8 @@ class Fleet:
         # While a worker is replaced, two agents announce it, and the newer one counts.
         self._announced: dict[Link, tuple[Pool, str]] = {}
         self._speakers: dict[tuple[Pool, str], Link] = {}
-        # The links that have neither given a snapshot nor failed. None until agents are listed.
-        self._unheard: set[Link] | None = None
+        # The links that have neither given a snapshot nor failed.
+        self._unheard: set[Link] = set()
         self._joining_since_s: float | None = monotonic()
         self._openings: dict[Pool, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -88,7 +88,7 @@ class Fleet:
         if self._joining_since_s is None:
             return False
         waited_s = monotonic() - self._joining_since_s
-        if self._unheard is None:
+        if not self._links:
             joining = waited_s < _LISTING_S and not self.pools
         elif any(not (pool.reader or pool.problem) for pool in self.pools.values()):
             joining = waited_s < _JOINING_S
@@ -105,7 +105,6 @@ class Fleet:
             await asyncio.sleep(_JOINING_POLL_S)
 
     def set_agents(self, addresses: Collection[str]) -> None:
-        unheard = self._unheard = self._unheard or set()
         for address, (link, task) in list(self._links.items()):
             if link.leaving and address in addresses:
                 # It is staying after all. A new link undoes whatever the drain has done.
@@ -114,8 +113,8 @@ class Fleet:
         for address in set(addresses) - self._links.keys():
             link = Link(address, self._on_heartbeat, self._on_loss, self._trust, self._links)
             self._links[address] = link, self._spawn(link.run())
-            unheard.add(link)
-        if unheard and not self.ready:
+            self._unheard.add(link)
+        if self._unheard and not self.ready:
             self._joining_since_s = monotonic()
 
     def offer(self, region: str, infos: Sequence[WorkerInfo]) -> None:
@@ -209,7 +208,7 @@ class Fleet:
 
     def _on_heartbeat(self, link: Link, heartbeat: Heartbeat) -> None:
         if heartbeat.snapshot:
-            self._note_heard(link)
+            self._unheard.discard(link)
             worker = self._pool_of(heartbeat.worker), heartbeat.worker.name
             speaker = self._speakers.get(worker, link)
             if speaker is not link and speaker.leaving:
@@ -227,12 +226,8 @@ class Fleet:
             if heartbeat.HasField("worker"):
                 self._list_models()
 
-    def _note_heard(self, link: Link) -> None:
-        if self._unheard:
-            self._unheard.discard(link)
-
     def _on_loss(self, link: Link) -> None:
-        self._note_heard(link)
+        self._unheard.discard(link)
         worker = self._announced.pop(link, None)
         if worker is not None and self._speakers.get(worker) is link:
             del self._speakers[worker]

@@ -3,6 +3,7 @@
 A conversation's own lease is left out: it changes with every turn, and the next turn asks again.
 """
 
+import asyncio
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -100,6 +101,8 @@ class Bookkeeper:
             except ApiError:
                 continue
             self._sent[lease] = lease.worker, lease.expires_s
+            # A new follower gets them all, which must not hold up requests.
+            await asyncio.sleep(0)
 
 
 class Ledger:

@@ -44,7 +44,7 @@ class Member:
 
     async def passed_on(self, visit: Visit) -> bool:
         """Has the leader answer an admin call that is allowed, unless this router is the leader."""
-        if self._team.leads:
+        if self._team.leads or (visit.scope["path"] == "/status" and "own" in visit.query):
             return False
         if VOUCHED in visit.scope:
             raise ApiError(503, "The routers are choosing a leader.", retry_after_s=1)

@@ -1,9 +1,9 @@
 """Connects a region's routers, and settles which of them leads.
 
 A router starts by leading, so it can always serve. It follows any leader that outranks it: one of a
-higher term, or of the same term that began sooner. A term rises only when a leader gains its first
-follower, so neither a new router nor one that was cut off alone deposes the one in office. When the
-leader is lost, the router that has run longest takes over.
+higher term, or of the same term that began sooner. When the leader is lost, the router that has run
+longest takes over. The term rises only once such a successor has a follower, so neither new routers
+nor one that was cut off alone depose the leader in office.
 
 Two leaders at once cost only the quality of placements, which is why no majority is needed.
 """
@@ -20,6 +20,7 @@ from typing import Any
 
 import msgspec
 
+from warmroute.protos.addresses import host_port
 from warmroute.protos.trust import Trust
 from warmroute.router.team.wire import Handler, Wire, call
 
@@ -72,7 +73,7 @@ class Team:
         now_s = time()
         self._own = Stance("", os.getpid(), now_s, leads_since_s=now_s)
         self._highest_term = 0
-        self._has_been_followed = False
+        self._awaits_follower = False
         self._followed_since_s: float | None = None
         self._leaderless_ticks = 0
         self._led = asyncio.Event()
@@ -103,7 +104,7 @@ class Team:
             ssl=self._trust.server_context,
             ssl_handshake_timeout=_CONNECT_S,
         )
-        self._own.address = f"{settings.host}:{self._server.sockets[0].getsockname()[1]}"
+        self._own.address = host_port(settings.host, self._server.sockets[0].getsockname()[1])
         self._ticking = asyncio.create_task(self._tick())
 
     def set_peers(self, addresses: Collection[str]) -> None:
@@ -176,7 +177,7 @@ class Team:
         try:
             async with asyncio.timeout(_CONNECT_S):
                 _, wire = await asyncio.get_running_loop().create_connection(
-                    self._new_wire, host, int(port), ssl=self._trust.client_context
+                    self._new_wire, host.strip("[]"), int(port), ssl=self._trust.client_context
                 )
             while not (wire.closed or wire in self._stances):
                 await asyncio.sleep(TICK_S)
@@ -230,8 +231,8 @@ class Team:
     def _followed(self, wire: Wire, since_s: float) -> None:
         if since_s != self._own.leads_since_s:
             return  # It will hear that this router has stood down.
-        if not self._has_been_followed:
-            self._has_been_followed = True
+        if self._awaits_follower:
+            self._awaits_follower = False
             self._own.term = self._highest_term = self._highest_term + 1
             self._announce()
         self._followers.add(wire)
@@ -268,7 +269,7 @@ class Team:
     def _lead(self) -> None:
         logger.info("This router now leads.")
         self._own.term, self._own.leads_since_s = self._highest_term, time()
-        self._has_been_followed = False
+        self._awaits_follower = True
         self._turn_to(None)
 
     def _follow(self, wire: Wire | None) -> None:

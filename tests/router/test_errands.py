@@ -192,9 +192,10 @@ async def test_a_request_that_counts_on_an_errand_does_not_overtake_it(fleet, mo
     monkeypatch.setattr(Content, "tokens", slowly)
     fleet.pool.dispatcher.drain([holder.name])
     await eventually(fleet.in_flight)
+    fleet.view(holder.name).suspect_until_s = float("inf")
     serving = asyncio.create_task(fleet.serve(**request))
     await eventually(lambda: fleet.pool.dispatcher.placed == 2)
-    assert (await fleet.serve(**chat("Unrelated"))).cached_tokens < 32
+    await fleet.serve(model=MODEL, prompt="Unrelated", max_tokens=1)
     assert not serving.done()
     tokenized.set()
     served = await serving

@@ -66,6 +66,12 @@ async def test_the_eldest_takes_over_and_a_restarted_router_follows_it(start):
     assert not changes
 
 
+async def test_new_routers_that_meet_each_other_first_still_follow_the_old_one(start):
+    (old,), new = await start(1), await start(2)
+    await settled(new)
+    assert await settled([old, *new]) is old
+
+
 async def test_a_follower_that_was_cut_off_leads_itself_and_deposes_no_one(start):
     teams = await start(3)
     leader = await settled(teams)

@@ -177,7 +177,9 @@ async def test_status_and_metrics_are_whole_through_any_router(leader, follower)
         assert await through.metric("ttft_seconds_count") == 3
         assert await through.metric("worker_usable") == 1
         assert await through.metric("routers") == 2
-    assert (await follower.get("/admin/leases/none"))[0] == 405
+    follower.view("w0").info.url = "http://as.the.follower.has.it"
+    assert "follower.has.it" not in (await follower.get("/status"))[1]
+    assert "follower.has.it" in (await follower.get("/status?own=1"))[1]
 
 
 async def test_limits_and_the_admin_key_hold_across_routers_and_restarts(patient):

@@ -62,7 +62,7 @@ class Line:
                 await channel.close()
 
 
-# Runs for as long as the line is up.
+# Runs while the line is the peer's. It must look, since gRPC can swallow a cancellation.
 Duty = Callable[["Peer", Line], Awaitable[None]]
 
 
@@ -85,44 +85,63 @@ class Peer:
         self._fleet = fleet
 
     async def run(self, duties: Sequence[Duty]) -> None:
-        async with asyncio.TaskGroup() as leaving:
+        leaving: set[asyncio.Task[None]] = set()
+        try:
             for self.address in cycle(self._settings.addresses[self.name]):  # noqa: B020
-                line, wait_s = Line(self._settings, self.name, self.address), 0.0
+                line, ending = Line(self._settings, self.name, self.address), None
                 try:
-                    await self._hold(line, duties)
-                except ExceptionGroup as errors:
-                    self._report(self._cause(errors.exceptions[0]))
-                    wait_s = FAREWELL_S if errors.subgroup(_Farewell) else 0
-                except asyncio.CancelledError:
-                    await line.close()
-                    raise
+                    ending = await self._hold(line, duties)
                 finally:
-                    self.line, self.tenants = None, frozenset()
-                leaving.create_task(line.close(wait_s))
+                    wait_s = FAREWELL_S if isinstance(ending, _Farewell) else 0
+                    leaving = {task for task in leaving if not task.done()}
+                    leaving.add(asyncio.create_task(line.close(wait_s)))
                 await asyncio.sleep(_RETRY_S)
+        finally:
+            await asyncio.gather(*leaving)
 
-    async def _hold(self, line: Line, duties: Sequence[Duty]) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(_end_on_silence(line))
-            async for beat in line.calls.Watch(Empty()):
-                line.silent_beats = 0
-                if beat.HasField("terms"):
-                    self._adopt(beat.terms)
-                if self.line is None:
-                    self.line = line
-                    for duty in (Peer._measure, *duties):
-                        tasks.create_task(duty(self, line))  # type: ignore[arg-type]
-            raise _Farewell
+    async def _hold(self, line: Line, duties: Sequence[Duty]) -> BaseException | None:
+        """Returns what ended the line. It is no TaskGroup, which forgets that it was cancelled if
+        a task fails at the same moment."""
+        connected = asyncio.Event()
+
+        async def once_connected(duty: Duty) -> None:
+            await connected.wait()
+            await duty(self, line)
+
+        work = [self._watch(line, connected), _end_on_silence(line)]
+        work += map(once_connected, (Peer._measure, *duties))
+        tasks = list(map(asyncio.create_task, work))
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            first = min(done, key=tasks.index)
+            ending = None if first.cancelled() else first.exception()
+            # The causes of one outage may take turns, so only the first is logged.
+            self._report(self._cause(ending), is_news=connected.is_set() or not self.problem)
+            return ending
+        finally:
+            self.line, self.tenants = None, frozenset()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _watch(self, line: Line, connected: asyncio.Event) -> None:
+        async for beat in line.calls.Watch(Empty()):
+            line.silent_beats = 0
+            if beat.HasField("terms"):
+                self._adopt(beat.terms)
+            self.line = line
+            connected.set()
+        raise _Farewell
 
     def _adopt(self, terms: Terms) -> None:
         self.tenants = self.agreement.shared(terms.tenants)
         self.models = [offer.models[0] for offer in terms.offers]
-        self._report(self.agreement.problem(terms.tenants))
+        self._report(self.agreement.problem(terms.tenants), is_news=True)
         if self.tenants:
             self._fleet.offer(self.name, list(terms.offers))
 
     async def _measure(self, line: Line) -> None:
-        while True:
+        while self.line is line:
             # A router that is stopping refuses new calls before its last beat arrives.
             with suppress(grpc.aio.AioRpcError):
                 began_s = monotonic()
@@ -135,7 +154,7 @@ class Peer:
                     self.gauge.uploaded(_PROBE_BYTES, monotonic() - began_s, monotonic())
             await asyncio.sleep(_PING_S)
 
-    def _cause(self, error: Exception) -> str:
+    def _cause(self, error: BaseException | None) -> str:
         if isinstance(error, _Farewell):
             return "its router is stopping"
         if problem := tls.date_problem(self._settings):
@@ -151,13 +170,9 @@ class Peer:
             return f"the certificate at {self.address} is not for this region: it lacks {wanted}"
         return f"{self.address}: {found[1] if (found := _CAUSE.search(details)) else details}"
 
-    def _report(self, problem: str | None) -> None:
-        if problem != self.problem:
-            # Only a change of state, since the causes of one outage may take turns.
-            if problem is None:
-                logger.warning("The region %s is connected.", self.name)
-            elif self.line or self.tenants or self.problem is None:
-                logger.warning("The region %s: %s", self.name, problem)
+    def _report(self, problem: str | None, is_news: bool) -> None:
+        if is_news and problem != self.problem:
+            logger.warning("The region %s: %s", self.name, problem or "connected")
         self.problem = problem
 
 

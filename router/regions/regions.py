@@ -10,7 +10,7 @@ from warmroute.router.dialects import Request
 from warmroute.router.dialects.responses.history import MAX_HISTORY_BYTES
 from warmroute.router.gateway import Gateway
 from warmroute.router.regions import RegionsSettings, tls
-from warmroute.router.regions.peer import FAREWELL_S, Peer
+from warmroute.router.regions.peer import BEAT_S, FAREWELL_S, Peer
 from warmroute.router.regions.report import RegionMetrics, peer_status
 from warmroute.router.regions.service import Service
 from warmroute.router.regions.sharing import Sharing
@@ -52,7 +52,11 @@ class Regions:
 
     async def close(self) -> None:
         self._service.stopping = True
-        await self._server.stop(FAREWELL_S)
+        stopping = asyncio.create_task(self._server.stop(FAREWELL_S))
+        while self._service.guests and not stopping.done():
+            await asyncio.sleep(BEAT_S)
+        # A region that is cut off would never take its leave.
+        await asyncio.gather(stopping, self._server.stop(2 * BEAT_S))
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -55,6 +55,8 @@ class Service(RegionServicer):
     ) -> None:
         self.peers = peers
         self.stopping = False
+        # Forwarded requests that are being served.
+        self.guests = 0
         self._gateway = gateway
         self._tenants = tenants
         self._store = store
@@ -90,7 +92,12 @@ class Service(RegionServicer):
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
         peer.counts["received"] += 1
         await context.send_initial_metadata(())
-        await serve_guest(self._gateway, tenant, forwarded, self._max_request_bytes, context.write)
+        self.guests += 1
+        try:
+            max_bytes = self._max_request_bytes
+            await serve_guest(self._gateway, tenant, forwarded, max_bytes, context.write)
+        finally:
+            self.guests -= 1
 
     @_call
     async def ListChanges(

@@ -48,7 +48,7 @@ class Sharing:
         self._whole_at_s: defaultdict[Peer, float] = defaultdict(lambda: -inf)
 
     async def keep_up(self, peer: Peer, line: Line) -> None:
-        while True:
+        while peer.line is line:
             if self._leads():
                 await self.pull(peer)
             await asyncio.sleep(PULL_S)

@@ -32,7 +32,7 @@ class SummaryExchange:
         return ModelSummaries.FromString(await self._fleet.team.ask_leader(_ASK, stream))
 
     async def follow(self, peer: Peer, line: Line) -> None:
-        while True:
+        while peer.line is line:
             if self._fleet.team.leads and peer.tenants:
                 with suppress(StreamGap, grpc.aio.AioRpcError):
                     await self._read(peer, line)

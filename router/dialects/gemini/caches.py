@@ -125,7 +125,8 @@ class NamedCaches:
             # After a restart, the caches should not wait long for a fleet that is still joining.
             wait_s = SYNC_S if self._gateway.fleet.ready else SYNC_S / 10
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), wait_s)
+                async with asyncio.timeout(wait_s):
+                    await self._changed.wait()
 
     async def _sync(self) -> None:
         # Taken first: a cache that is created during the query is not a deleted one.

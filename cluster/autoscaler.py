@@ -36,7 +36,8 @@ class Autoscaler:
         self._window: list[Reading] = []
         # Requests a second for one worker. Unknown until the model has been overloaded.
         self._capacity = inf
-        self.pause()
+        self._is_congested = False
+        self._calm_s = self._peak_rate = self._peak_running = 0.0
 
     def pause(self) -> None:
         """Call while workers are starting, since the queue then says nothing of their number."""

@@ -123,4 +123,4 @@ def _describe(problem: ErrorDetails, file: YamlFile | None, flags: Mapping[str, 
     elif (file is None and flags) or (key in flags and in_model != (key in _TOP_LEVEL_FLAGS)):
         return f"{_flag(key)}: {message}"
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key_path)
-    return ": ".join(filter(None, [file and file.place(key_path), name[1:], message]))
+    return ": ".join(filter(None, [file.place(key_path) if file else "", name[1:], message]))

@@ -80,6 +80,8 @@ class Directory:
                 if not is_down:
                     logger.warning("Ray's head does not answer. Serving with the workers there are")
                 is_down = True
+            except Exception:
+                logger.exception("Cannot follow the list of routers and agents")
 
     async def _expire(self) -> None:
         earlier, self._renewals = self._renewals, {}

@@ -50,7 +50,7 @@ class Roster(BaseModel):
     def workers(self, config: Config) -> dict[str, ModelConfig]:
         """Each worker's name, with what it launches or attaches to."""
         counts = self.counts(config)
-        workers = {}
+        workers: dict[str, ModelConfig] = {}
         for group, entry in groups(config).items():
             names = [group] if entry.attach else [f"{group}-{n}" for n in range(counts[group])]
             workers |= dict.fromkeys(names, entry)

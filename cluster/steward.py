@@ -34,6 +34,8 @@ class Steward:
         self._directory = directory
         self._fleet = fleet
         self._autoscalers: dict[str, Autoscaler] = {}
+        # Versions of workers.
+        self._have_served: set[str] = set()
         self._starting_since_s: dict[str, float] = {}
 
     async def run(self) -> None:
@@ -66,6 +68,8 @@ class Steward:
         if is_census and (absent := wanted.keys() - listed):
             # Someone has deleted their applications, or shut Serve down and started it again.
             replace |= absent - (await self._crew.failures(absent)).keys()
+        self._have_served &= set(roster.deployed.values())
+        self._have_served |= {roster.deployed[name] for name in up}
         self._scale(roster, wanted, up)
         if replace or roster != before or wanted.keys() != roster.deployed.keys():
             await self._crew.apply(roster, replace)
@@ -108,7 +112,8 @@ class Steward:
             autoscaler = self._autoscalers.setdefault(model, Autoscaler(self._config.autoscale))
             names = {name for name, entry in wanted.items() if entry.name == model}
             now_s = monotonic()
-            if names <= up:
+            # One that has served and is now down is a reason to scale, and not to wait.
+            if all(roster.deployed.get(name) in self._have_served for name in names):
                 self._starting_since_s.pop(model, None)
             elif now_s - self._starting_since_s.setdefault(model, now_s) < _MAX_START_S:
                 autoscaler.pause()

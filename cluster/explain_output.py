@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import IO
+from typing import IO, Any
 
 import click
 from rich.console import Console
@@ -28,6 +28,7 @@ _RULES = {
 }
 # Shares that are closer than this are not told apart.
 _SAME_SHARE = 0.01
+_ONE_LINE: dict[str, Any] = {"no_wrap": True, "overflow": "ellipsis"}
 
 
 def explain_with_progress(paths: Sequence[str], options: Options) -> Report:
@@ -95,6 +96,11 @@ def show_report(report: Report, as_json: bool) -> None:
         )
         console.print(f"\nWith every fix: {share}", style="bold")
     _show_money(console, report.money)
+    if report.findings:
+        costs = as_money(report.cost_with_all_fixes), as_money(report.money.logged_cost)
+        console.print(
+            "With every fix they would cost about {}, against {} as logged.".format(*costs)
+        )
     console.print()
     for note in (*report.notes, *report.money.notes):
         console.print(printable(note), style="dim")
@@ -133,8 +139,8 @@ def _example(example: Example) -> list[Text]:
         return [Text(printable(where)), Text(f"  both have  {same}")]
     return [
         Text(printable(where)),
-        Text.assemble("  was  ", same, (printable(example.was), "red")),
-        Text.assemble("  now  ", same, (printable(example.now), "green")),
+        Text.assemble("  was  ", same, (printable(example.was), "red"), **_ONE_LINE),
+        Text.assemble("  now  ", same, (printable(example.now), "green"), **_ONE_LINE),
         Text(" " * (7 + Text(same).cell_len) + "^"),
     ]
 

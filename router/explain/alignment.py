@@ -8,7 +8,7 @@ from functools import cached_property
 
 from warmroute.router.explain.causes import VAGUE, Cause
 from warmroute.router.explain.changes import Change, changes
-from warmroute.router.explain.pieces import ASSISTANT, SYSTEM, TEXT, TOOL, kinds_of
+from warmroute.router.explain.pieces import ASSISTANT, SYSTEM, TEXT, TOOL, kinds_of, text_start
 from warmroute.router.explain.spans import same_start
 from warmroute.router.explain.spool import Request
 
@@ -49,6 +49,8 @@ class Alignment:
         was_tools, was_head = _sections(self._was_kinds)
         self._tools(tools, was_tools)
         self._walk(range(tools, self.head), range(was_tools, was_head), self._instructions)
+        # What is shared of the tools and the system prompt.
+        self.head_shared = self.shared
         self._walk(range(self.head, len(self._now)), range(was_head, len(self._was)), self._history)
 
     @cached_property
@@ -58,6 +60,14 @@ class Alignment:
             return False
         at, was_at = self._last_alike
         return ASSISTANT in self._kinds[at:] and ASSISTANT not in self._was_kinds[was_at:]
+
+    def end_at(self, stops: Callable[[Break], bool]) -> None:
+        """Nothing is shared past the first break that `stops`."""
+        for count, each in enumerate(self.breaks):
+            if stops(each):
+                self.shared = each.shared
+                del self.breaks[count:]
+                return
 
     def _break(self, cause: Cause, at: int, was_at: int) -> Break:
         at, was_at = min(at, len(self._now) - 1), min(was_at, len(self._was) - 1)
@@ -137,7 +147,7 @@ class Alignment:
 
     def _instructions(self, ours: range, theirs: range) -> None:
         for at, was_at in zip(ours, theirs, strict=False):
-            self._alike(at, was_at, changes(self._now[at], self._was[was_at]))
+            self._alike(at, was_at, _changes(self._now[at], self._was[was_at]))
         if len(ours) != len(theirs):
             paired = min(len(ours), len(theirs))
             self._break(Cause.RETRIEVAL, ours.start + paired, theirs.start + paired)
@@ -151,13 +161,13 @@ class Alignment:
             now, was, kind = self._now[at], self._was[was_at], self._kinds[at]
             if is_last and kind != self._was_kinds[was_at]:
                 return
-            found = changes(now, was)
+            found = _changes(now, was)
             if is_last and sum(change.end - change.start for change in found) > 0.8 * len(now):
                 return
             is_opening = ASSISTANT not in self._kinds[:at]
             if kind in (SYSTEM, TEXT) or VAGUE.isdisjoint(change.cause for change in found):
                 self._alike(at, was_at, found)
-            elif is_opening and (is_last or found[0].start < found[0].at):
+            elif is_opening and (is_last or any(map(_is_headed, found))):
                 self._alike(at, was_at, list(map(_in_message, found)))
             else:
                 self._edited(at, was_at, found)
@@ -194,11 +204,24 @@ def _tool_changes(now: bytes, was: bytes) -> list[Change]:
         return [Change(Cause.KEY_ORDER, at, at, at, at)]
     return [
         change._replace(cause=Cause.TOOLS_CHANGED) if change.cause in VAGUE else change
-        for change in changes(now, was)
+        for change in _changes(now, was)
     ]
+
+
+def _changes(now: bytes, was: bytes) -> list[Change]:
+    """Of two pieces' texts, with places counted from the pieces' starts."""
+    skip, was_skip = text_start(now), text_start(was)
+    return [
+        Change(cause, at + skip, was_at + was_skip, start + skip, end + skip)
+        for cause, at, was_at, start, end in changes(now[skip:], was[was_skip:])
+    ]
+
+
+def _is_headed(change: Change) -> bool:
+    return change.cause is Cause.RETRIEVAL and change.start < change.at
 
 
 def _in_message(change: Change) -> Change:
     """In a user's message, a long passage is retrieval only under a heading that says so."""
-    is_plain = change.cause is Cause.RETRIEVAL and change.start == change.at
+    is_plain = change.cause is Cause.RETRIEVAL and not _is_headed(change)
     return change._replace(cause=Cause.CHANGING_TEXT) if is_plain else change

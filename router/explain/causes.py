@@ -27,7 +27,7 @@ OF_RULES = frozenset({Cause.MARKER_MISSING, Cause.MARKER_LATE, Cause.TOO_SHORT})
 WORDS = {
     Cause.TIMESTAMP: (
         "A timestamp or date changes ahead of text that stays the same",
-        "Move it to the end of the last message, after any cache marker.",
+        "Move it to the end of the last message, in a block of its own after any cache marker.",
     ),
     Cause.ID: (
         "A UUID, or a request or conversation id, changes ahead of text that stays the same",
@@ -51,7 +51,8 @@ WORDS = {
     ),
     Cause.RETRIEVAL: (
         "Retrieved text, citations or memory are written into the system prompt, or near it",
-        "Keep the start of the prompt fixed. Send that text at the end of the last message.",
+        "Keep the start of the prompt fixed. Send that text at the end of the last message, in a "
+        "block of its own after any cache marker.",
     ),
     Cause.CHANGING_TEXT: (
         "Text that changes between requests comes ahead of text that stays the same",

@@ -48,6 +48,7 @@ _HEADING = re.compile(
     % (_TOPIC, _TOPIC),
     re.IGNORECASE | re.MULTILINE,
 )
+_TAG = re.compile(rb" *<([\w-]+)")
 _JSON_KEY = re.compile(rb"""["'] ?:""")
 
 
@@ -69,7 +70,7 @@ def changes(now: bytes, was: bytes) -> list[Change]:
     passages: list[Span] = []
     for span in spans:
         if causes := _values(now, was, span):
-            found += [Change(c, span.start, span.was_start, span.start, span.end) for c in causes]
+            found += [Change(c, span.start, span.was_start, *_line(now, span)) for c in causes]
         elif passages and span.start - passages[-1].end < len(now) / 2:
             passages[-1] = passages[-1]._replace(end=span.end, was_end=span.was_end)
         else:
@@ -134,8 +135,8 @@ def _passage(now: bytes, was: bytes, span: Span) -> Change:
     if _is_shuffled(now, was, span):
         cause = Cause.KEY_ORDER if _JSON_KEY.search(near) else Cause.TEXT_ORDER
         return Change(cause, start, span.was_start, start, start)
-    if (section := _section_start(now, start)) is not None:
-        return Change(Cause.RETRIEVAL, start, span.was_start, section, end)
+    if section := _section(now, span):
+        return Change(Cause.RETRIEVAL, start, span.was_start, *section)
     is_long = max(end - start, span.was_end - span.was_start) >= _PASSAGE_BYTES
     # A text with nothing left of the other is another prompt, and not one with something put in.
     is_inserted = is_long and len(now) - (end - start) >= _PASSAGE_BYTES
@@ -143,13 +144,26 @@ def _passage(now: bytes, was: bytes, span: Span) -> Change:
     return Change(cause, start, span.was_start, start, end)
 
 
-def _section_start(text: bytes, at: int) -> int | None:
-    """Where the section that holds `at` begins, if its heading speaks of retrieval or memory."""
-    earliest = max(0, at - _LONGEST_SECTION_BYTES)
-    paragraph = text.rfind(b"\n\n", earliest, at)
+def _section(text: bytes, span: Span) -> tuple[int, int] | None:
+    """The section that holds a span, if its heading speaks of retrieval or memory."""
+    earliest = max(0, span.start - _LONGEST_SECTION_BYTES)
+    paragraph = text.rfind(b"\n\n", earliest, span.start)
     # A blank line may follow the heading.
-    start = text.rfind(b"\n", earliest, max(paragraph, 0)) + 1 or earliest
-    headings = [each.start() for each in _HEADING.finditer(text, start, at + 1)]
-    if not headings or re.search(rb"\n#|</", text[headings[-1] : at]):
+    first = text.rfind(b"\n", earliest, max(paragraph, 0)) + 1 or earliest
+    headings = [each.start() for each in _HEADING.finditer(text, first, span.start + 1)]
+    for start in headings:
+        if tag := _TAG.match(text, start):
+            close = text.find(b"</%b>" % tag[1], start, span.end + _LONGEST_SECTION_BYTES)
+            if close >= span.start:
+                return start, max(close, span.end)
+    if not headings or re.search(rb"\n#|</", text[headings[-1] : span.start]):
         return None
-    return headings[-1]
+    return headings[-1], span.end
+
+
+def _line(text: bytes, span: Span) -> tuple[int, int]:
+    """A value would be moved with its label, if the two have a line to themselves."""
+    earliest = max(0, span.start - _CONTEXT_BYTES)
+    start = text.rfind(b"\n", earliest, span.start)
+    end = text.find(b"\n", span.end, span.end + _CONTEXT_BYTES)
+    return start + 1 if start >= 0 or not earliest else span.start, max(end, span.end)

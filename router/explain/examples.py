@@ -6,7 +6,7 @@ from warmroute.router.explain.pieces import place, text_start
 from warmroute.router.explain.spans import same_start
 from warmroute.router.explain.spool import Request, Spool
 
-_BEFORE_BYTES, _AFTER_BYTES = 48, 64
+_BEFORE_BYTES, _AFTER_BYTES = 40, 48
 
 
 @dataclass(frozen=True, slots=True)

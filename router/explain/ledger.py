@@ -7,11 +7,12 @@ a *ladder*: a rung as logged, and one more for each cause that is put right.
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from warmroute.router.explain.causes import Cause
 
-# Causes that only one request has in its order cannot fill the memory.
+# Of one request. It bounds the number of different ladders.
 MOST_CAUSES = 5
 
 
@@ -32,6 +33,7 @@ class Rung(NamedTuple):
 class Shares(NamedTuple):
     at_provider: float
     in_prefix_cache: float
+    prompt_tokens: float
 
 
 @dataclass(slots=True)
@@ -54,6 +56,22 @@ class _Ladders:
     caused_requests: float = 0.0
 
 
+# A ladder's causes, and each rung's rule.
+_Causes = tuple[tuple[Cause, ...], tuple[Cause | None, ...]]
+
+
+def _add(
+    ladders: dict[_Causes, _Ladders], causes: tuple[Cause, ...], rungs: list[Rung], weight: float
+) -> _Ladders:
+    key = causes, tuple(rung.rule for rung in rungs)
+    sums = ladders.setdefault(key, _Ladders([[0.0] * 4 for _ in rungs]))
+    sums.requests += weight
+    for row, rung in zip(sums.rows, rungs, strict=True):
+        for at, tokens in enumerate((rung.shared, rung.read, rung.barred, rung.padding)):
+            row[at] += weight * tokens
+    return sums
+
+
 @dataclass(slots=True)
 class Ledger:
     prompt_tokens: float = 0.0
@@ -62,9 +80,9 @@ class Ledger:
     _barred: Counter[Cause] = field(default_factory=Counter)
     _barred_requests: Counter[Cause] = field(default_factory=Counter)
     _padding: float = 0.0
-    _ladders: dict[tuple[tuple[Cause, ...], tuple[Cause | None, ...]], _Ladders] = field(
-        default_factory=dict
-    )
+    _ladders: dict[_Causes, _Ladders] = field(default_factory=dict)
+    # Ladders to other requests, by the cause that must stay unfixed for them to be of use.
+    _detours: dict[Cause, dict[_Causes, _Ladders]] = field(default_factory=dict)
     # Were history only appended to: the tokens that prompts would gain, and by the causes that
     # must be put right first, those that would be read.
     _grown: float = 0.0
@@ -85,14 +103,15 @@ class Ledger:
     ) -> None:
         """`weight` is the number of requests that this one stands for. `causes_rule` says that the
         provider's rule bars the first rung only because of the first cause."""
-        key = causes, tuple(rung.rule for rung in rungs)
-        sums = self._ladders.setdefault(key, _Ladders([[0.0] * 4 for _ in rungs]))
-        sums.requests += weight
+        sums = _add(self._ladders, causes, rungs, weight)
         sums.caused_tokens += causes_rule * weight * rungs[0].barred
         sums.caused_requests += causes_rule * weight
-        for row, rung in zip(sums.rows, rungs, strict=True):
-            for at, tokens in enumerate((rung.shared, rung.read, rung.barred, rung.padding)):
-                row[at] += weight * tokens
+
+    def add_detour(
+        self, around: Cause, causes: tuple[Cause, ...], rungs: list[Rung], weight: float
+    ) -> None:
+        """For a request whose own ladder begins with `around`."""
+        _add(self._detours.setdefault(around, {}), causes, rungs, weight)
 
     def add_history(self, causes: tuple[Cause, ...], restored: float, grown: float) -> None:
         self._grown += grown
@@ -102,7 +121,8 @@ class Ledger:
         shared, read = self.shared_tokens, self.read_tokens
         read += sum(tokens for rule, tokens in self._barred.items() if rule in fixed)
         padding = self._padding if Cause.TOO_SHORT in fixed else 0.0
-        for (causes, rules), sums in self._ladders.items():
+        detours = (each.items() for around, each in self._detours.items() if around not in fixed)
+        for (causes, rules), sums in chain(self._ladders.items(), *detours):
             top = next((at for at, cause in enumerate(causes) if cause not in fixed), len(causes))
             for at, sign in ((top, 1), (0, -1)):
                 row, is_fixed = sums.rows[at], rules[at] in fixed
@@ -115,7 +135,7 @@ class Ledger:
             added += sum(n for causes, n in self._restored.items() if set(causes) <= set(fixed))
         # Where restored history is marked, or need not be, it is read like the rest.
         at_provider = read + padding + (added - padding) * min(1.0, read / (shared or 1))
-        return Shares(min(1.0, at_provider / total), min(1.0, (shared + added) / total))
+        return Shares(min(1.0, at_provider / total), min(1.0, (shared + added) / total), total)
 
     def losses(self) -> dict[Cause, Loss]:
         losses = {cause: Loss() for cause in Cause}

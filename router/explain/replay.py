@@ -12,7 +12,7 @@ from warmroute.router.explain.alignment import Alignment, Break
 from warmroute.router.explain.cache import Match, PrefixCache, Recent, use_markers
 from warmroute.router.explain.causes import VAGUE, Cause
 from warmroute.router.explain.examples import Example, example
-from warmroute.router.explain.kin import Kin
+from warmroute.router.explain.kin import Found, Kin
 from warmroute.router.explain.ledger import MOST_CAUSES, Ledger, Rung
 from warmroute.router.explain.pieces import BYTES_PER_TOKEN, assistant_turns, kinds_of
 from warmroute.router.explain.spool import Request, Spool
@@ -20,7 +20,8 @@ from warmroute.router.money.bill import Bill
 from warmroute.router.money.providers import DEFAULT_LIFETIMES_S
 
 # This many misses are all examined. Of the next as many, one in two is; then one in three.
-EXAMINED_IN_FULL = 4000
+# A long request counts as several.
+EXAMINED_IN_FULL, _MISS_BYTES = 4000, 50_000
 _MOST_KIN = 3
 _LEAST_LOSS_TOKENS = 48
 # A prefix this far under the minimum would cost more once lengthened, even if always read.
@@ -29,6 +30,8 @@ _WORTH_PADDING = 1 / 8
 _TEMPLATE_TOKENS, _TEMPLATE_SHARE = 256, 0.5
 # A block that changes this early is the changing part, and not fixed text with a change in it.
 _OPENING_BYTES = 512
+# These take few values, so while one stays unfixed a request may still match an older one.
+_RECURRING = (Cause.MODEL_SWITCH, Cause.TOOL_ORDER, Cause.KEY_ORDER, Cause.TOOLS_CHANGED)
 
 
 @dataclass(slots=True)
@@ -62,10 +65,12 @@ class Replay:
         self._kin = Kin()
         # By request, how much longer it would be if history were only appended to.
         self._grown: Recent[float] = Recent(100_000)
+        # By request, when it or any of its kin last came. They share the list.
+        self._head_used_s: Recent[list[float]] = Recent(100_000)
         self._random = Random(0)
         # Two requests are given to be compared, so any difference is of interest.
         self._is_pair = len(spool) == 2
-        self._least_tokens = 4 if self._is_pair else _LEAST_LOSS_TOKENS
+        self._least_tokens = 16 if self._is_pair else _LEAST_LOSS_TOKENS
         self._previous: int | None = None
 
     def example(self, cause: Cause) -> Example:
@@ -140,19 +145,20 @@ class Replay:
 
     def _look_for_causes(self, turn: _Turn, rung: Rung) -> None:
         match, kinds = turn.match, kinds_of(turn.request.pieces)
-        candidates = self._kin.meet(turn.request, kinds, match, turn.number)
+        kin = self._kin.meet(turn.request, kinds, match, turn.number)
         is_next_turn = match.extends and assistant_turns(kinds[match.depth :]) <= 1
         if not is_next_turn and turn.size * turn.scale - rung.shared >= self._least_tokens:
-            self.misses += 1
+            self.misses += 1 + turn.size // _MISS_BYTES
             weight = 1 + self.misses // EXAMINED_IN_FULL
             is_drawn = self._random.random() * weight < 1
-            if is_drawn and self._examine(turn, rung, [*candidates, self._previous], weight):
+            if is_drawn and self._examine(turn, rung, kin, weight):
                 return
         if match.extends and match.nearest is not None and self._grown.new:
             self._note_history(turn, match.nearest, (), [], 1)
 
-    def _examine(self, turn: _Turn, rung: Rung, candidates: list[int | None], weight: int) -> bool:
+    def _examine(self, turn: _Turn, rung: Rung, found: Found, weight: int) -> bool:
         """Whether a cause was found."""
+        candidates = *found.candidates, self._previous
         best: tuple[int, Request, Alignment] | None = None
         most = rung.shared / turn.scale + self._least_tokens / turn.scale
         for number in [n for n in dict.fromkeys(candidates) if n is not None][:_MOST_KIN]:
@@ -170,35 +176,56 @@ class Replay:
                     break
         if best is None or not best[2].breaks:
             return False
-        self._climb(turn, rung, *best, weight)
+        number, kin, alignment = best
+        causes = self._climb(turn, rung, number, kin, alignment, weight)
+        if alignment.continues:
+            self.in_conversation.update(causes)
+        other = found.same_model if causes[0] is Cause.MODEL_SWITCH else found.same_tools
+        if causes[0] in _RECURRING and other is not None:
+            has_history = self._detour(turn, rung, causes[0], other, weight)
+            causes = causes[has_history:]
+        if alignment.continues:
+            self._note_history(turn, number, causes, alignment.breaks, weight)
         return True
+
+    def _detour(self, turn: _Turn, logged: Rung, around: Cause, number: int, weight: int) -> bool:
+        """Returns whether the other request is of the same conversation."""
+        other = self._spool[number]
+        alignment = Alignment(turn.request, other, self._size)
+        self._prune(alignment, turn)
+        if alignment.breaks:
+            firsts, rungs = self._ladder(turn, logged, number, other, alignment)
+            self.ledger.add_detour(around, tuple(firsts), rungs, weight)
+        return alignment.continues
 
     def _prune(self, alignment: Alignment, turn: _Turn) -> None:
         """Ends the alignment at the first break that no fix would be right for, or worth it."""
-        is_related = alignment.continues or self._is_pair
-        for count, each in enumerate(alignment.breaks):
-            behind = (alignment.shared - each.shared) * turn.scale
-            is_real = behind >= self._least_tokens
-            if each.cause in (Cause.MODEL_SWITCH, Cause.REWRITTEN):
-                is_real &= is_related
-            elif each.cause in VAGUE and each.place[0] >= alignment.head and not is_related:
-                is_real = behind >= max(_TEMPLATE_TOKENS, _TEMPLATE_SHARE * turn.size * turn.scale)
-            if not is_real:
-                alignment.shared = each.shared
-                del alignment.breaks[count:]
-                # What lay behind the breaks before it is now less.
-                self._prune(alignment, turn)
-                return
+        template = max(_TEMPLATE_TOKENS, _TEMPLATE_SHARE * turn.size * turn.scale)
 
-    def _climb(
-        self, turn: _Turn, logged: Rung, number: int, kin: Request, found: Alignment, weight: int
-    ) -> None:
+        def behind(each: Break) -> float:
+            return (alignment.shared - each.shared) * turn.scale
+
+        if not (alignment.continues or self._is_pair):
+            alignment.end_at(lambda each: each.cause in (Cause.MODEL_SWITCH, Cause.REWRITTEN))
+        if not alignment.continues:
+            alignment.end_at(
+                lambda each: (
+                    each.cause in VAGUE
+                    and each.place[0] >= alignment.head
+                    and behind(each) < template
+                )
+            )
+        alignment.end_at(lambda each: behind(each) < self._least_tokens)
+
+    def _ladder(
+        self, turn: _Turn, logged: Rung, number: int, kin: Request, found: Alignment
+    ) -> tuple[dict[Cause, Break], list[Rung]]:
+        """Each cause's first break, and the rungs."""
         firsts: dict[Cause, int] = {}
         for count, each in enumerate(found.breaks):
             firsts.setdefault(each.cause, count)
         counts = [*firsts.values(), len(found.breaks)][: MOST_CAUSES + 1]
-        causes = tuple(firsts)[:MOST_CAUSES]
-        is_live = turn.now_s - self._spool.times_s[number] <= turn.lifetime_s
+        unexpired = self._unexpired(turn, number, found)
         reaches = [found.reach[at] for at in kin.markers if at in found.reach]
         is_late = any(
             at not in found.reach or found.reach[at][1] > counts[-1] for at in kin.markers
@@ -207,27 +234,41 @@ class Replay:
         for count in counts[1:]:
             size = found.breaks[count].shared if count < len(found.breaks) else found.shared
             shared = max(size * turn.scale, logged.shared)
-            read = live = shared if is_live else logged.read + logged.barred
+            read = live = max(min(size, unexpired) * turn.scale, logged.read + logged.barred)
             if turn.request.needs_markers:
-                marked = [size for size, breaks in reaches if breaks <= count and is_live]
+                marked = [size for size, breaks in reaches if breaks <= count and size <= unexpired]
                 read = max(marked, default=0) * turn.scale
             read = max(read if read >= turn.min_tokens else 0, logged.read)
             rungs.append(self._rung(turn, shared, live, read, is_late))
+        return {found.breaks[at].cause: found.breaks[at] for at in counts[:-1]}, rungs
+
+    def _climb(
+        self, turn: _Turn, logged: Rung, number: int, kin: Request, found: Alignment, weight: int
+    ) -> tuple[Cause, ...]:
+        firsts, rungs = self._ladder(turn, logged, number, kin, found)
+        causes = tuple(firsts)
         # No marker can be put inside a block.
         is_inside = logged.rule is Cause.MARKER_LATE and found.breaks[0].place[1] > _OPENING_BYTES
         causes_rule = (is_inside or logged.rule is Cause.TOO_SHORT) and rungs[
             -1
         ].rule != logged.rule
         self.ledger.add_ladder(causes, rungs, weight, causes_rule)
-        for cause, count, rung in zip(causes, counts, rungs, strict=False):
-            self._show(
-                cause, rungs[-1].shared - rung.shared, turn.request, number, found.breaks[count]
-            )
+        for (cause, first), rung in zip(firsts.items(), rungs, strict=False):
+            self._show(cause, rungs[-1].shared - rung.shared, turn.request, number, first)
         if rule := rungs[-1].rule:
             self._show(rule, 0, turn.request, number)
-        if found.continues:
-            self.in_conversation.update(causes)
-            self._note_history(turn, number, causes, found.breaks, weight)
+        return causes
+
+    def _unexpired(self, turn: _Turn, kin: int, found: Alignment) -> float:
+        """The most that could still be cached. Once it is fixed, the head of a prompt is kept warm
+        by all the conversations that have it."""
+        kin_s = self._spool.times_s[kin]
+        head_used_s = self._head_used_s.get(kin) or [kin_s]
+        is_warm = turn.now_s - head_used_s[0] <= turn.lifetime_s
+        head_used_s[0] = turn.now_s
+        self._head_used_s.trim()
+        self._head_used_s.new |= {kin: head_used_s, turn.number: head_used_s}
+        return inf if turn.now_s - kin_s <= turn.lifetime_s else found.head_shared * is_warm
 
     def _note_history(
         self, turn: _Turn, kin: int, causes: tuple[Cause, ...], breaks: list[Break], weight: int

@@ -20,7 +20,7 @@ _PROGRESS_STEP = 256
 # The part of a log's prompt tokens that a cause must lose to be reported. It is less for a clear
 # cause that keeps coming back, as in one small application among several.
 _LEAST_SHARE, _LEAST_VAGUE_SHARE, _LEAST_REPEATED_SHARE = 0.02, 0.05, 0.002
-_REPEATED_REQUESTS, _LEAST_VAGUE_REQUESTS = 20, 5
+_LEAST_REQUESTS, _LEAST_VAGUE_REQUESTS, _REPEATED_REQUESTS = 3, 5, 20
 
 _ODDITIES = {
     "bad": "Bad lines skipped: {count:,}. The first: {first}",
@@ -72,6 +72,7 @@ class Report:
     findings: list[Finding]
     hit_share_with_all_fixes: float
     prefix_cache_hit_share_with_all_fixes: float
+    cost_with_all_fixes: float
     # Only for two requests.
     first_difference: Example | None
     money: Money
@@ -101,7 +102,7 @@ def explain(
                 on_progress(count, len(order))
             replay.step(number)
         pair = example(spool, spool[order[1]], spool[order[0]]) if len(spool) == 2 else None
-        return _report(spool, replay, bill.money(), pair, options)
+        return _report(spool, replay, bill, pair, options)
 
 
 def _sizer(count_tokens: Callable[[str], int]) -> Callable[[bytes], int]:
@@ -116,9 +117,10 @@ def _sizer(count_tokens: Callable[[str], int]) -> Callable[[bytes], int]:
 
 
 def _report(
-    spool: Spool, replay: Replay, money: Money, pair: Example | None, options: Options
+    spool: Spool, replay: Replay, bill: Bill, pair: Example | None, options: Options
 ) -> Report:
     ledger, findings = replay.ledger, _findings(replay, len(spool))
+    money = bill.money()
     is_estimated = not options.count_tokens and replay.counted_requests < len(spool)
     notes = [
         _ODDITIES[oddity].format(count=count, first=spool.first_odd[oddity])
@@ -147,6 +149,9 @@ def _report(
         findings=findings,
         hit_share_with_all_fixes=round(fixed.at_provider, 4),
         prefix_cache_hit_share_with_all_fixes=round(fixed.in_prefix_cache, 4),
+        cost_with_all_fixes=(
+            bill.cost_at(fixed.prompt_tokens, fixed.at_provider) if findings else money.logged_cost
+        ),
         first_difference=pair,
         money=money,
         notes=notes,
@@ -162,9 +167,14 @@ def _findings(replay: Replay, requests: int) -> list[Finding]:
             return share > 0
         if cause in OF_RULES:
             return share >= _LEAST_VAGUE_SHARE
-        if cause in VAGUE and cause not in replay.in_conversation:
-            enough = min(_LEAST_VAGUE_REQUESTS, requests / 2)
-            return share >= _LEAST_VAGUE_SHARE and loss.requests >= enough
+        if cause not in replay.in_conversation:
+            # It may be what tells a few applications apart, and each then pays for it only once.
+            if loss.requests < min(
+                _LEAST_VAGUE_REQUESTS if cause in VAGUE else _LEAST_REQUESTS, requests / 2
+            ):
+                return False
+            if cause in VAGUE:
+                return share >= _LEAST_VAGUE_SHARE
         is_repeated = loss.requests >= _REPEATED_REQUESTS
         return share >= (_LEAST_REPEATED_SHARE if is_repeated else _LEAST_SHARE)
 

@@ -119,7 +119,7 @@ class Bill:
         self._returned += float(returned.sum())
         self._returns += [each.sum() for each in returns]
 
-        own = [mode for mode in MODES if mode.provider == provider] or [MODES[-1]] * 2
+        own = _own_modes(provider)
         billed = prompt + read * (price.read(own[0]) - 1)
         billed += brief * (price.write(own[0]) - 1) + long * (price.write(own[1]) - 1)
         self._logged += float(billed @ rate) + output_cost
@@ -136,7 +136,7 @@ class Bill:
 
     def money(self) -> Money:
         self._settle()
-        model, provider = max(self._tokens, key=self._tokens.__getitem__)
+        model, provider = self._main()
         tokens = sum(self._tokens.values())
         modes = [
             ModeCost(
@@ -167,6 +167,17 @@ class Bill:
             {m: {"input": p.input[0][1], "source": p.source} for m, p in self._prices.items()},
             self._notes(),
         )
+
+    def cost_at(self, prompt_tokens: float, hit_share: float) -> float:
+        """About what the log would cost with these, if all that is not read were written."""
+        model, provider = self._main()
+        price, mode = self._prices[model], _own_modes(provider)[0]
+        rate = (self._uncached - self._output) / sum(self._tokens.values())
+        multiple = hit_share * price.read(mode) + (1 - hit_share) * price.write(mode)
+        return _rounded(self._output + prompt_tokens * rate * multiple)
+
+    def _main(self) -> tuple[str, str]:
+        return max(self._tokens, key=self._tokens.__getitem__)
 
     def _advice(self, best: ModeCost, choices: list[ModeCost]) -> str:
         dearer = ", ".join(choice.mode for choice in choices if choice.costs_more)
@@ -204,6 +215,11 @@ def break_even_calls(price: Price, mode: Mode) -> int | None:
         write += price.storage * mode.lifetime_s / 3600 / price.input[0][1]
     # One write and n - 1 reads, against n calls at the input price.
     return max(1, floor(round((write - read) / (1 - read), 9)) + 1)
+
+
+def _own_modes(provider: str) -> list[Mode]:
+    """Its default lifetime, then its longer one. A self-hosted cache writes for nothing."""
+    return [mode for mode in MODES if mode.provider == provider] or [MODES[-1]] * 2
 
 
 def _rates(tiers: Tiers, prompt_tokens: Any) -> Any:

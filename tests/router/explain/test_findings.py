@@ -36,6 +36,11 @@ def in_tool(call):
     call.tools[1]["description"] += f" Data as of {call.now:%Y-%m-%d %H:%M:%S}."
 
 
+def aged(call):
+    for at, text in enumerate(call.messages):
+        call.messages[at] = f"({len(call.messages) - at} minutes ago) {text[:100]}"
+
+
 def restamped(call):
     call.messages[0] = f"[{call.now:%H:%M:%S}] {call.messages[0]}"
 
@@ -64,6 +69,10 @@ def switching(call):
     call.model += "-mini" * (call.turn % 3)
 
 
+def alternating(call):
+    call.model += "-mini" * (call.turn % 2)
+
+
 def switching_once(call):
     call.model += f"-v{call.conversation}" * (call.turn > 4)
 
@@ -82,6 +91,7 @@ PLANTS = {
     "clock last": ("timestamp", in_system(lambda call: f"\n{call.now:%X}", 1), LONG),
     "clock in tool": ("timestamp", in_tool, {}),
     "clock in history": ("timestamp", restamped, LONG),
+    "ages in history": ("timestamp", aged, {"conversations": 2, "turns": 40}),
     "uuid": ("id", in_system(lambda call: f"{call.new_uuid()}\n"), {}),
     "upper uuid": ("id", in_system(lambda c: f"<id>{str(c.new_uuid()).upper()}</id>"), ONE_SHOT),
     "hex": ("id", in_system(lambda call: f"trace {call.new_uuid().hex} ", 0.2), {}),
@@ -152,12 +162,12 @@ def marked_clock(call):
             only_system_marked,
             ONE_SHOT | {"sentences": 16, "tools": 0},
         ),
-        ("under_minimum", "chat", len, ONE_SHOT | {"sentences": 48, "tools": 0}),
-        ("under_minimum", "gemini", len, ONE_SHOT | {"sentences": 96, "tools": 0}),
+        ("under_minimum", "chat", unmarked, ONE_SHOT | {"sentences": 48, "tools": 0}),
+        ("under_minimum", "gemini", unmarked, ONE_SHOT | {"sentences": 96, "tools": 0}),
     ],
 )
 def test_a_providers_rule_is_named(cause, dialect, plant, shape):
-    rows = log(dialect, *[plant] * (plant is not len), **shape)
+    rows = log(dialect, plant, **shape)
     report = explained(rows)
     assert causes(report) == [cause]
     assert report.findings[0].hit_share > report.hit_share + 0.1
@@ -255,3 +265,19 @@ def test_a_sample_of_the_misses_gives_the_same_figures(monkeypatch):
     (sampled,) = explained(rows).findings
     assert sampled.hit_share != whole.findings[0].hit_share
     assert sampled.hit_share == pytest.approx(whole.findings[0].hit_share, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("cause", "fixed", "left"),
+    [
+        ("id", PLANTS["conversation"][1], shuffled_tools),
+        ("tool_order", shuffled_tools, switching),
+        ("rewritten_history", window, alternating),
+        ("timestamp", clock("%c"), alternating),
+    ],
+)
+def test_a_fix_alone_counts_the_older_requests_that_it_lets_match(cause, fixed, left):
+    shape = {"conversations": 10, "turns": 8, "tools": 3}
+    findings = explained(log("chat", fixed, left, **shape)).findings
+    (predicted,) = (finding.hit_share for finding in findings if finding.cause == cause)
+    assert predicted == pytest.approx(explained(log("chat", left, **shape)).hit_share, abs=0.03)

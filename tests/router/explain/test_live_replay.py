@@ -1,4 +1,4 @@
-"""The hit share that is predicted for a fix, against the fixed log's on a router and two engines."""
+"""The hit share that is predicted for a fix, against the fixed log's on a live fleet."""
 
 import pytest
 

@@ -17,6 +17,7 @@ from warmroute.protos.digest import TOKEN_TYPECODE
 from warmroute.protos.heartbeat_pb2 import WorkerInfo
 from warmroute.router.prompt.content import Content
 from warmroute.router.prompt.digester import Digested, nothing_digested
+from warmroute.router.prompt.encoder import HARD_TEXT, Encoder
 from warmroute.router.prompt.engine import Engine, EngineRenderer, NoAnswer
 from warmroute.router.prompt.local import Draft, LocalReader, digest_tokens
 from warmroute.router.prompt.markers import ask_for_marked_tokens
@@ -30,7 +31,8 @@ T = TypeVar("T")
 
 RECHECK_S = 10.0
 # Few, because each one that runs Python delays the event loop's turn with the GIL.
-_THREADS = ThreadPoolExecutor(3, thread_name_prefix="prompt")
+_THREAD_COUNT = 3
+_THREADS = ThreadPoolExecutor(_THREAD_COUNT, thread_name_prefix="prompt")
 
 
 class PromptReader:
@@ -166,6 +168,8 @@ class PromptReader:
             tokenizer, agrees = await asyncio.to_thread(
                 load_agreeing, self._files, settings, samples
             )
+        if tokenizer and tokenizer.encoder.fast:
+            await _warm_up(tokenizer.encoder)
         renders_chat = bool(tokenizer) and uses_templates and agrees.get("chat", True)
         self._local = LocalReader(tokenizer, renders_chat, self._worker.context_tokens)
         self._confirmed = {kind for kind in agrees if agrees[kind]}
@@ -175,6 +179,15 @@ class PromptReader:
                 "each one's tokens, which is slower",
                 self._worker.models[0],
             )
+
+
+async def _warm_up(encoder: Encoder) -> None:
+    """Each thread builds tables at its first text, which would hold a request for tens of ms."""
+    # Long enough to wake the tokenizer's own threads too.
+    encode = partial(encoder.encode, [HARD_TEXT * 1000])
+    run = asyncio.get_running_loop().run_in_executor
+    await asyncio.gather(*(run(_THREADS, encode) for _ in range(_THREAD_COUNT)))
+    encoder.encode([HARD_TEXT])
 
 
 async def _run(step: Callable[..., T], *arguments: Any) -> T:

@@ -88,7 +88,7 @@ class _Compiler(CodeGenerator):
         if _has_plain_loops(node):
             self.writeline("LoopContext = environment.quick_loop")
 
-    def visit_Add(self, node: nodes.Add, frame: Frame) -> None:
+    def visit_Add(self, node: nodes.BinExpr, frame: Frame) -> None:
         """Text is joined in one step, where each `+` would copy a whole message."""
         terms, rest = [node.right], node.left
         while isinstance(rest, nodes.Add):

@@ -44,7 +44,7 @@ def split_chat(body: bytes, split: Split, tenant: str) -> dict[str, Raw]:
     fields = fields or split(body)
     messages = memoryview(fields.get("messages", b""))
     # It lies elsewhere if `split` has read a copy of the body, as it does to leave out a BOM.
-    if messages[:1] == b"[" and (start := offset_within(messages, body)) >= 0:
+    if bytes(messages[:1]) == b"[" and (start := offset_within(messages, body)) >= 0:
         end = start + rfind(messages, b"}") + 1
         if end - start >= _STRIDE_BYTES and body[end : start + len(messages)].strip() == b"]":
             _TURNS.keep(_label(body, tenant, end), _Turn(start, end, prefixes.key(end)), 0)

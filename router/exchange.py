@@ -228,7 +228,7 @@ class Exchange:
                 self.placement, self.served_in = trip.placement, forward.region
                 self.fates, self.marked_tokens = trip.fates, trip.marked_tokens
                 self.outlet.headers = list(trip.headers)
-                self.reply.finding = trip.placement.finding or forward.finding
+                self.reply.finding = forward.finding
             if not request.streams:
                 whole = await trip.read_all()
                 self._reply_usage = self._call_usage = read_usage(whole)

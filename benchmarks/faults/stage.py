@@ -54,17 +54,28 @@ class Region:
     session: aiohttp.ClientSession
 
     async def status(self) -> dict[str, Any]:
-        """From any one of its routers."""
-        async with self.session.get(f"{self.fleet.url}/status", raise_for_status=True) as reply:
+        """The own view of whichever router gets the call."""
+        url = f"{self.fleet.url}/status?own=1"
+        async with self.session.get(url, raise_for_status=True) as reply:
             status: dict[str, Any] = await reply.json()
         status["workers"] = {w["url"]: w for model in status["models"] for w in model["workers"]}
         return status
 
     async def shows(self, what: str, holds: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
-        async def look() -> dict[str, Any] | None:
-            return status if holds(status := await self.status()) else None
+        # By router, the last.
+        seen: dict[int, object] = {}
 
-        return await until(what, look)
+        async def look() -> dict[str, Any] | None:
+            status = await self.status()
+            seen[status["pid"]] = {
+                key: status.get(key) for key in ("workers", "routers", "regions")
+            }
+            return status if holds(status) else None
+
+        try:
+            return await until(what, look)
+        except NeverHappened:
+            raise NeverHappened(f"{what}. The routers said {json.dumps(seen)}") from None
 
     def is_whole(self, status: dict[str, Any]) -> bool:
         workers = [status["workers"].get(engine.url) for engine in self.engines]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 from functools import partial
 
 import openai
@@ -11,7 +12,10 @@ from aiohttp import web
 from tests.support.builtin import MODEL
 from tests.support.fleet import CHAT, Tap, Worker, chat
 from tests.support.gemini import gemini_client
+from warmroute.router.dialects.engine_reply import EventStream
 from warmroute.router.exchange import MAX_ATTEMPTS
+from warmroute.router.resume.transcript import Transcript
+from warmroute.workers.engine.wire import event
 
 COMPLETION = "/v1/completions"
 DONE = b"data: [DONE]\n\n"
@@ -34,7 +38,7 @@ def answer_next(workers, *scripts):
     def handler(tap):
         async def handle(request):
             async with tap.session.post(tap.engine_url + request.path, json=tap.last_body) as reply:
-                events = [event + b"\n\n" for event in (await reply.read()).split(b"\n\n")[:-1]]
+                events = [each + b"\n\n" for each in (await reply.read()).split(b"\n\n")[:-1]]
             response = web.StreamResponse()
             await response.prepare(request)
             await response.write(b"".join(scripts.pop(0)(events) if scripts else events))
@@ -274,3 +278,43 @@ def only_first_token(count, text, events):
     choice |= {"delta": {"content": text}} if "delta" in choice else {"text": text}
     choice["finish_reason"] = None
     return [*events[: count - 1], b"data: %s\n\n" % json.dumps(chunk).encode()]
+
+
+async def test_a_chat_keeps_its_media(fleet):
+    workers = await add_workers(fleet)
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    parts = [picture, {"type": "text", "text": "What is it?"}]
+    answer_next(workers, texts("A", " cat"), texts(".", finish="stop"))
+    assert (await heard(fleet, **chat(parts, max_tokens=30)))[0] == "A cat."
+    sequel = last_call(workers)
+    assert [message["content"] for message in sequel["messages"]] == [parts, "A cat"]
+    assert sequel["max_tokens"] == 28
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_transcript_is_what_was_passed_on_however_the_bytes_are_cut(monkeypatch, seed):
+    monkeypatch.setattr("warmroute.router.resume.transcript._MAX_UNPARSED_BYTES", 500)
+    rng = random.Random(seed)
+    words = [
+        "日本",
+        "👩‍👩‍👧",
+        "\n\ndata: {",
+        '{"error"',
+        '"finish_reason":"abort"',
+        "\\",
+        "[DONE]\n\n",
+    ]
+    for _ in range(100):
+        pieces = rng.choices(words, k=rng.randint(1, 30))
+        events = [event({"choices": [{"delta": {"content": piece}}]}) for piece in pieces]
+        whole = b": ping\n\n".join(events)
+        ending = rng.choice([b"", events[0][: rng.randrange(len(events[0]))], ENDINGS["error"]])
+        data, passed = whole + ending, b""
+        stream, said = EventStream(False, None), Transcript()
+        while data and not said.failure:
+            size = rng.choice([1, 7, 300])
+            passed += said.keep(stream.feed(data[:size]))
+            data = data[size:]
+        said.catch_up()
+        assert (passed, said.text, said.obstacle) == (whole, "".join(pieces), None)
+        assert bool(said.failure) == (ending == ENDINGS["error"])

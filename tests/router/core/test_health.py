@@ -67,13 +67,24 @@ def test_a_hung_worker_is_ejected_until_it_answers():
     assert ward.run(7) == {}
 
 
-def test_idle_workers_and_long_replies_get_no_probe():
+def test_an_idle_worker_gets_no_probe_and_a_long_reply_few():
     ward = Ward(1, 1)
-    ward.hang("a")
+    ward.views["a"].running[ward.ticket()] = None
     for step in range(100):
         ward.views["a"].load = Load(running=1, kv_usage=step / 100)
         assert ward.run(1) == {}
-    assert not ward.probed
+    assert set(ward.probed) == {"a"} and len(ward.probed) < 20
+
+
+@pytest.mark.parametrize(("kv_usage", "ejected"), [(0.5, {"a": "slow"}), (0.95, {})])
+def test_replies_that_crawl_eject_a_worker_unless_it_is_full(kv_usage, ejected):
+    ward = Ward(1, 1, 1)
+    ward.views["a"].running[ward.ticket()] = None
+    ward.slowdowns["a"] = 30
+    for step in range(40):
+        ward.views["a"].load = Load(running=1, kv_usage=kv_usage + step / 1000)
+        ward.run(1)
+    assert ward.health.ejected == ejected
 
 
 def test_a_long_prefill_is_given_its_time():

@@ -45,8 +45,8 @@ def pack_digests(digests: Sequence[int]) -> bytes:
     return array("Q", digests).tobytes()
 
 
-def unpack_digests(packed: bytes) -> list[int]:
-    return array("Q", packed).tolist()
+def unpack_digests(packed: bytes) -> "array[int]":
+    return array("Q", packed)
 
 
 class DigestMemory:
@@ -69,8 +69,8 @@ class DigestMemory:
     def unpack(self, home_key: int, packed: PackedDigests) -> dict[int, Sequence[int]]:
         digests: dict[int, Sequence[int]] = {}
         for size, (same, rest) in packed.items():
-            whole = [*self._last.get((home_key, size), ())[:same], *unpack_digests(rest)]
-            digests[size] = whole
+            whole = digests[size] = array("Q", self._last.get((home_key, size), ())[:same])
+            whole.frombytes(rest)
             self._keep(home_key, size, whole)
         return digests
 

@@ -1,4 +1,5 @@
 import random
+from array import array
 from dataclasses import fields
 
 import pytest
@@ -53,5 +54,5 @@ def test_both_ends_agree_on_digests_as_conversations_grow_fork_and_are_forgotten
         prompts[key] = prompts[key][:kept] + new
         packed = sender.pack(key, {16: prompts[key]})
         spared += packed[16][0]
-        assert receiver.unpack(key, sent(packed)) == {16: prompts[key]}
+        assert receiver.unpack(key, sent(packed)) == {16: array("Q", prompts[key])}
     assert spared > 10_000

@@ -34,6 +34,6 @@ def _price(key: str, value: Any, place: str) -> tuple[str, float]:
     name = key.strip().lower().replace("-", "_")
     if name not in KEYS:
         raise UserError(f"{place}: {key[:40]!r} is not one of {', '.join(KEYS)}")
-    if not (found := _NUMBER.fullmatch(str(value))):
-        raise UserError(f"{place}: {name} must be a number like 2.50, not {str(value)[:40]!r}")
+    if not (found := _NUMBER.fullmatch(text := str(value or ""))):
+        raise UserError(f"{place}: {name} must be a number like 2.50, not {text[:40]!r}")
     return name, float(found[1])

@@ -164,7 +164,7 @@ class Alignment:
             found = _changes(now, was)
             if is_last and sum(change.end - change.start for change in found) > 0.8 * len(now):
                 return
-            is_opening = ASSISTANT not in self._kinds[:at]
+            is_opening = self._kinds.find(ASSISTANT, 0, at) < 0
             if kind in (SYSTEM, TEXT) or VAGUE.isdisjoint(change.cause for change in found):
                 self._alike(at, was_at, found)
             elif is_opening and (is_last or any(map(_is_headed, found))):

@@ -126,7 +126,8 @@ def _is_shuffled(now: bytes, was: bytes, span: Span) -> bool:
     theirs = was[span.was_start : span.was_end].translate(None, b" \n")
     if len(ours) != len(theirs) or (len(ours) < 8 and ours != theirs):
         return False
-    return np.array_equal(*(np.bincount(np.frombuffer(text, np.uint8)) for text in (ours, theirs)))
+    counts = [np.bincount(np.frombuffer(text, np.uint8)) for text in (ours, theirs)]
+    return np.array_equal(counts[0], counts[1])
 
 
 def _passage(now: bytes, was: bytes, span: Span) -> Change:

@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import msgspec
 
@@ -71,7 +71,7 @@ def _mended(value: Any) -> Row:
 
 
 def _as_text(file: IO[bytes]) -> IO[str]:
-    data: Any = io.BufferedReader(file, 1 << 20)  # type: ignore[type-var]
+    data: Any = io.BufferedReader(cast(io.RawIOBase, file), 1 << 20)
     if data.peek(2).startswith(b"\x1f\x8b"):
         data = gzip.GzipFile(fileobj=data)
     wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -139,7 +139,7 @@ class Replay:
     ) -> None:
         """Keeps the case that lost the most."""
         if cause not in self._examples or tokens > self._examples[cause][0]:
-            places = at and (at.place, at.was_place) if cause is not Cause.MODEL_SWITCH else None
+            places = (at.place, at.was_place) if at and cause is not Cause.MODEL_SWITCH else None
             shown = partial(example, self._spool, request, self._spool[kin], places)
             self._examples[cause] = tokens, shown
 

@@ -3,7 +3,7 @@
 import os
 from array import array
 from collections import Counter
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 import numpy as np
@@ -63,12 +63,12 @@ class Spool:
         read_rows(log, name, self._take, self._skip if skips_bad_lines else None)
         self._file.flush()
 
-    def in_order(self) -> Any:
+    def in_order(self) -> memoryview:
         """The requests' numbers. One without a time stays behind the one before it."""
         times_s = np.frombuffer(self.times_s)
         if (timed := times_s >= 0).any():
             times_s[~timed] = times_s[timed.argmax()]
-        return memoryview(np.argsort(times_s, kind="stable"))
+        return np.argsort(times_s, kind="stable").data
 
     def where(self, request: Request) -> str:
         return f"{self.names[request.file]}, line {request.line}"

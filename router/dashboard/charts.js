@@ -9,7 +9,7 @@ function shape(name, attributes, ...children) {
 
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
-  return power * [1, 2, 4, 6, 8, 10].find((step) => step * power >= value);
+  return power * [1, 1.2, 1.6, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value);
 }
 
 // Each line is a tone and a function from a moment to its value, which may be null.

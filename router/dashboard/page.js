@@ -42,8 +42,7 @@ function draw() {
   if (!byId("requests").querySelector("button:hover, button:focus-visible")) {
     fill("requests", requestsTable(fleet.requests, showDecision));
   }
-  const sample = fleet.requests.find(({ state, worker }) => state === "served" && worker);
-  if (sample && !picked) fill("decision", ...decisionPanel(sample));
+  if (fleet.sample && !picked) fill("decision", ...decisionPanel(fleet.sample));
 }
 
 async function showDecision(id) {

@@ -70,11 +70,14 @@ function regionsTable(regions) {
   return table([
     ["Other region", "", (region) => region.name],
     ["Link", "", (region) => titled(link(region), region.problem ?? "")],
-    ["Models", "", (region) => region.models.join(", ")],
+    ["Cache fill", "wide", (region) => bar(["pale", region.load?.fill])],
+    ["Full", "number", (region) => percent(region.load?.fill)],
+    ["Workers", "number", (region) => count(region.load?.workers)],
+    ["In flight", "number", (region) => count(region.load?.in_flight)],
+    ["Queued", "number", (region) => count(region.load?.queued)],
     ["Round trip", "number", (region) => time(region.round_trip_s)],
     ["Sent there", "number", (region) => count(region.forwarded)],
-    ["There now", "number", (region) => count(region.in_flight)],
-    ["Received from it", "number", (region) => count(region.received)],
+    ["Received", "number", (region) => count(region.received)],
   ], regions, "");
 }
 
@@ -97,11 +100,12 @@ function withRates(model, fleet, earlier) {
 
 function workersTable(workers) {
   const busiest = Math.max(4, ...workers.map((worker) => worker.in_flight));
-  const cache = ({ fill, leased }) => bar(["plum", Math.min(leased, fill)], ["warm", fill - leased]);
+  const cache = ({ fill, kv_usage }) => bar(["warm", kv_usage], ["pale", fill - kv_usage]);
+  const legend = make("span", "", tag("warm", "Cache in use"), tag("pale", "kept"));
   return table([
     ["Worker", "", (worker) => worker.name],
     ["State", "", (worker) => tag(toneOf(worker), stateOf(worker))],
-    ["Cache fill", "wide", cache],
+    [legend, "wide", cache],
     ["Full", "number", (worker) => percent(worker.fill)],
     ["Leased", "number", (worker) => percent(worker.leased)],
     ["Load", "wide", (worker) => bar(["cool", worker.in_flight / busiest])],
@@ -135,7 +139,7 @@ function prefixesTable(prefixes) {
     ["Tenant", "", (prefix) => prefix.tenant],
     ["Tokens", "number", (prefix) => count(prefix.tokens)],
     ["Requests", "number", (prefix) => count(prefix.requests)],
-    ["Cached on", "", (prefix) => where(prefix) || "no worker"],
+    ["Cached on", "", (prefix) => where(prefix) || "no worker here"],
   ], prefixes, "No prefix is shared at present.");
 }
 

@@ -1,6 +1,7 @@
 """What the dashboard shows. Its size follows the number of workers, not that of requests."""
 
 from collections import Counter
+from functools import lru_cache
 from heapq import nlargest
 from itertools import islice
 from operator import attrgetter
@@ -17,7 +18,7 @@ Object = dict[str, Any]
 # The headline figures and the reasons are of this long.
 WINDOW_S = 300
 _ROWS = 8
-_LISTED_REQUESTS = 12
+_LISTED_REQUESTS = 10
 # Prefixes are hot among this many of the latest requests.
 _SAMPLED_REQUESTS = 1024
 _LEAST_HOT_TOKENS = 64
@@ -32,26 +33,32 @@ def snapshot(fleet: Fleet, journal: Journal, status: Object, now_s: float) -> Ob
             tokens = journal.worker_tokens.get((model["name"], worker["name"]), (0, 0))
             worker["prompt_tokens"], worker["cached_tokens"] = tokens
             worker["evicted_blocks"], worker["ejected"] = view.evicted_blocks, view.ejected
+    for region in status.get("regions", ()):
+        region["load"] = _load_abroad(fleet, region["name"], now_s)
     window = journal.timeline.since(now_s - WINDOW_S)
     requests: Counter[str] = Counter()
     missed_tokens: Counter[str] = Counter()
     for moment in window:
         requests.update(moment.requests)
         missed_tokens.update(moment.missed_tokens)
-    latest = islice(reversed(journal.recent), _LISTED_REQUESTS)
+    # In a busy fleet the very latest are all still waiting.
+    decided = (entry for entry in reversed(journal.recent) if entry.state != "queued")
+    served = (entry for entry in reversed(journal.recent) if entry.state == "served")
+    sample = next((entry for entry in served if entry.offers), None)
     return status | {
         "now_s": now_s,
         "moment_s": MOMENT_S,
         "window": _sums(window) | {"by_reason": requests, "missed_tokens": missed_tokens},
         "timeline": [
-            _sums([moment]) | {"start_s": moment.number * MOMENT_S}
+            _point(moment) if moment.number == now_s // MOMENT_S else _past_point(moment)
             for moment in journal.timeline.since(now_s - MOMENTS * MOMENT_S)
         ],
         "prefixes": _hot_prefixes(fleet, journal),
         "leases": _leases(fleet, now_s),
         "errands": _errands(fleet),
         "moves": list(islice(reversed(journal.moves), _ROWS)),
-        "requests": [describe_request(entry, now_s) for entry in latest],
+        "requests": [describe_request(entry, now_s) for entry in islice(decided, _LISTED_REQUESTS)],
+        "sample": sample and describe_request(sample, now_s),
     }
 
 
@@ -71,6 +78,19 @@ def describe_request(entry: Entry, now_s: float) -> Object:
     return described
 
 
+def _load_abroad(fleet: Fleet, name: str, now_s: float) -> Object | None:
+    """From another region's summaries, if any is fresh."""
+    views = (pool.dispatcher.scheduler.regions.get(name) for pool in fleet.pools.values())
+    summaries = [view.summary for view in views if view and view.usable(now_s)]
+    if not summaries:
+        return None
+    load: Object = {
+        name: sum(map(attrgetter(name), summaries)) for name in ("workers", "queued", "in_flight")
+    }
+    fills = sum(summary.cache_fill * summary.workers for summary in summaries)
+    return load | {"fill": fills / load["workers"]}
+
+
 def _sums(moments: list[Moment]) -> Object:
     names = "prompt_tokens", "cached_tokens", "reusable_tokens"
     sums: Object = {name: sum(map(attrgetter(name), moments)) for name in names}
@@ -79,11 +99,19 @@ def _sums(moments: list[Moment]) -> Object:
     return sums
 
 
+def _point(moment: Moment) -> Object:
+    return _sums([moment]) | {"start_s": moment.number * MOMENT_S}
+
+
+_past_point = lru_cache(maxsize=2 * MOMENTS)(_point)
+
+
 def _hot_prefixes(fleet: Fleet, journal: Journal) -> list[Object]:
     sample = islice(reversed(journal.recent), _SAMPLED_REQUESTS)
     shared = attrgetter("shared_tokens", "shared_digest", "pool", "model", "tenant")
     counts = Counter(map(shared, sample))
-    hot = (key for key, count in counts.items() if count > 1 and key[0] >= _LEAST_HOT_TOKENS)
+    least = max(2, counts.total() // 100)
+    hot = (key for key, count in counts.items() if count >= least and key[0] >= _LEAST_HOT_TOKENS)
     prefixes = []
     for key in nlargest(_ROWS, hot, key=lambda key: counts[key] * key[0]):
         tokens, digest, pool, model, tenant = key

@@ -48,6 +48,8 @@ class Entry(Struct, gc=False):
     most_cached_tokens: int | None = None
     offers: Sequence[Offer] = ()
     finding: Finding | None = None
+    # It goes on with a stream that had its first token from another worker.
+    continues: bool = False
     # Until it ends.
     record: Record | None = None
     shared_digest: int = 0
@@ -120,8 +122,7 @@ class Journal(Witness):
     def first_token(self, pool: str, job: Job, now_s: float) -> None:
         if entry := self.open.get(job):
             entry.ttft_s = now_s - entry.arrived_s
-            # A stream that goes on from another worker has had its first token.
-            if not job.avoid:
+            if not entry.continues:
                 self.timeline.at(now_s).add_ttft(entry.ttft_s)
 
     def finished(self, pool: str, job: Job, usage: Usage | None, now_s: float) -> None:
@@ -158,6 +159,7 @@ class Journal(Witness):
         previous = None
         if record := history.get(outline.reply):
             # After a recall or a failure. It must not be compared with itself.
+            entry.continues |= record.computed and not record.running
             finding, record.running, record.computed = record.finding, True, True
             if predicted_tokens < record.predicted_tokens:
                 finding.loss = "worker_lost" if job.avoid else "load"

@@ -88,6 +88,7 @@ async def test_it_shows_a_fleet_behind_an_admin_key_and_names_stay_text(page):
             await expect(page.locator(f"{panel} tbody tr").first).to_contain_text(f"t{MARKUP}")
         await expect(page.locator("#prefixes td:last-child")).to_contain_text(MARKUP)
 
+        await expect(page.locator("#decision h3")).to_have_text("id/3")
         await page.get_by_role("button", name="id/1").click()
         await expect(page.locator("#decision")).to_contain_text("Hit.")
         await page.fill("#wanted", headers["x-request-id"])
@@ -139,6 +140,8 @@ async def test_regions_and_a_forwarded_request(page):
         await send(us, chat(new_text()))
         await page.goto(f"{us.url}/dashboard")
         await expect(page.locator("#regions tr", has_text="eu")).to_contain_text("connected")
+        workers = page.locator("#regions tr", has_text="eu").locator("td").nth(4)
+        await expect(workers).to_have_text("1")
         await expect(page.locator("#regions tr", has_text="asia")).to_contain_text("cut off")
         await expect(page.locator("#requests tbody tr")).to_contain_text("region eu")
         await page.goto("about:blank")

@@ -30,7 +30,7 @@ def test_it_finds_the_latest_prompt_with_the_longest_prefix(steps):
             del kept[:1]
             continue
         digests = chain(0, tokens, 1)
-        lengths = [len(os.path.commonprefix([digests, other])) for other, _ in kept]
+        lengths = [len({*digests} & {*other}) for other, _ in kept]
         longest = max(lengths, default=0)
         having = [old for (_, old), n in zip(kept, lengths, strict=True) if n == longest > 0]
         record, (blocks, previous) = add(history, digests)

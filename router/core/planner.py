@@ -91,8 +91,11 @@ class Round:
     def close(self, view: WorkerView) -> None:
         self._open.pop(view, None)
 
-    def candidates(self, ticket: Ticket) -> Sequence[WorkerView]:
-        """The workers that a job should weigh: none, unless one could take it now."""
+    def candidates(self, ticket: Ticket) -> Sequence[WorkerView] | None:
+        """The workers that a job should weigh: none, unless one could take it now.
+
+        None ends the round.
+        """
         views = self._takers(ticket, self._open)
         if not views:
             return ()

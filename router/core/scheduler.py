@@ -69,6 +69,7 @@ class Scheduler:
         self._tickets: dict[Job, Ticket] = {}
         # The waiting jobs whose shortlists are out of date.
         self._stale: dict[Ticket, None] = {}
+        self._revised_at_once = _REVISED
         # All that wait, in order of arrival.
         self._unplaced: OrderedDict[Ticket, None] = OrderedDict()
         # The workers that take new jobs.
@@ -163,10 +164,14 @@ class Scheduler:
             self._shed()
 
     def poll(self, now_s: float) -> list[Decision]:
-        if self._changed or (self.wake_at_s is not None and self.wake_at_s <= now_s):
+        if not (
+            self._unplaced or self._moving or self.leases or any(self._errands.wishes.values())
+        ):
+            self._changed, self.wake_at_s = False, None
+        elif self._changed or (self.wake_at_s is not None and self.wake_at_s <= now_s):
             if self._shelter.review(self._queue, self._views, now_s):
                 self._regroup(now_s)
-            for _ in range(min(len(self._stale), self._revised_at_once)):
+            for _ in range(min(len(self._stale), self._revised_at_once)) if self._stale else ():
                 self._requeue(next(reversed(self._stale)), now_s)
             self._changed = False
             wake_at_s = min(self._expire(now_s), self._plan(now_s), self._keep_up(now_s))
@@ -235,10 +240,6 @@ class Scheduler:
             kept.use = self._reuse.release(job.digests[min(job.digests)], now_s)
         view.end(ticket, kept, now_s)
 
-    @property
-    def _revised_at_once(self) -> int:
-        return max(_REVISED // (len(self._views) or 1), 2)
-
     def _add_worker(self, name: str) -> WorkerView:
         view = self.workers[name] = WorkerView(self.rates, self._lease_share, len(self.workers))
         if self._board is not None:
@@ -268,6 +269,7 @@ class Scheduler:
         self._reuse.resize(sum(view.capacity_blocks for view in self._views))
         for view in self._views:
             view.job_bytes = _JOB_BYTES / len(self._views)
+        self._revised_at_once = max(_REVISED // (len(self._views) or 1), 2)
         self._revise(list(self._queue), now_s)
         self._changed = True
 
@@ -341,23 +343,28 @@ class Scheduler:
             else WideRound(self._board, self._costs, self._weights, self.rates, now_s)
         )
         self._wanted = plan.wanted
-        queue, revisions = self._queue, self._revised_at_once
+        queue, stale, revisions = self._queue, self._stale, self._revised_at_once
         seen: set[Ticket] = set()
-        placed = True
-        while placed and queue and not plan.over:
-            placed = False
+        again = True
+        while again and queue and not plan.over:
+            again = False
             for ticket in queue.first(min(_LOOK_AHEAD + len(self._views), _MOST_LOOK_AHEAD)):
-                if ticket in self._stale:
+                if ticket in stale:
                     if (revisions := revisions - 1) < 0:
                         return now_s
                     self._requeue(ticket, now_s)
-                if ticket in seen or ticket not in queue:
+                if ticket in seen or ticket not in self._unplaced:
                     continue
                 seen.add(ticket)
-                if views := plan.candidates(ticket):
-                    placed |= self._decide(ticket, plan.choose(ticket, views), plan, seen, now_s)
-                if plan.over:
-                    break
+                views = plan.candidates(ticket)
+                if views is None:
+                    return plan.wake_at_s
+                if views:
+                    placed = self._decide(ticket, plan.choose(ticket, views), plan, seen, now_s)
+                    # In a large fleet a second look is worth its time only if the order has changed.
+                    again |= placed and (self._board is None or self._changed)
+                    if plan.over:
+                        break
         return plan.wake_at_s if queue else inf
 
     def _decide(
@@ -387,7 +394,11 @@ class Scheduler:
 
     def _keep_up(self, now_s: float) -> float:
         """Give spare time to errands, and end the drains and joins that are over."""
-        spare = (view for view in self._views if view not in self._wanted)
+        wishes = self._errands.wishes
+        for view in [view for view, own in wishes.items() if not own]:
+            del wishes[view]
+        # The review of leases may add wishes before this is read.
+        spare = (v for v in self._views if v in wishes and v not in self._wanted)
         wake_at_s = self._rebalancer.keep_up(spare, now_s)
         self._hand_out_errands()
         for view in self._moving:

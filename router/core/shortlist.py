@@ -13,9 +13,10 @@ _HOLDERS = 3
 def shortlist(ticket: Ticket, candidates: Iterable[WorkerView]) -> None:
     """Fill in what a ticket, which has its home, needs in order to wait for one of `candidates`."""
     job, known = ticket.job, ticket.held
-    held, works, moving = {}, {}, False
+    held, works, moving, blocks = {}, {}, False, 0
     for view in candidates:
-        blocks = held[view] = view.match(view.digests(job), known.get(view, 0))
+        # Many have as much as the one before.
+        blocks = held[view] = view.match(view.digests(job), known.get(view, blocks))
         works[view] = view.quote(job, blocks)[1]
         moving = moving or not view.settled
     views = sorted(works, key=works.__getitem__)

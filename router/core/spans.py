@@ -12,6 +12,7 @@ from math import inf
 import msgspec
 
 from warmroute.router.core.job import Job
+from warmroute.router.core.spliced import Spliced
 
 # A span keeps its whole prompt alive, however little of it is its own. This bounds those prompts,
 # as a multiple of the blocks that the spans stand for.
@@ -124,10 +125,15 @@ class Spans:
             self._order.move_to_end(span, last=False)
 
     def drop_jobs(self, most_bytes: float) -> None:
-        """The oldest spans lose their jobs, and can then be neither moved nor handed over."""
+        """The oldest spans lose their jobs, and can then be neither moved nor handed over.
+
+        What their prompts share with newer ones is from then on kept only once.
+        """
         while self._job_bytes > most_bytes:
             span, size = self._job_sizes.popitem(last=False)
             span.job = None
+            if span.start > len(span.digests) / 4 and not isinstance(span.digests, Spliced):
+                span.digests = Spliced(span.digests, span.start)
             self._job_bytes -= size
 
     def drop(self, span: Span) -> None:

@@ -84,6 +84,9 @@ class WorkerView:
         self._touched: dict[WorkerView, None] = {}
         self._holders: Holders | None = None
         self._pinned = Pinned()
+        # The last match, until blocks or promises change.
+        self._matched: Sequence[int] | None = None
+        self._matched_blocks = 0
         self._lease_share = lease_share
         self._rates = rates
         # Prompts that the engine is to store, so that their siblings can follow before any event,
@@ -129,12 +132,16 @@ class WorkerView:
 
     def match(self, digests: Sequence[int], guess: int = 0) -> int:
         """The leading blocks that are on the GPU, or on their way. A right `guess` saves time."""
+        # A job asks when it is shortlisted, when it chooses and when it starts.
+        if digests is self._matched:
+            return self._matched_blocks
         resident = self.residency.blocks
-        if guess and digests[guess - 1] not in resident:
+        if guess and (guess > len(digests) or digests[guess - 1] not in resident):
             guess = 0
         held = held_blocks(digests, resident, guess)
         if self._promised:
-            return longest_shared(digests, [other for other, _ in self._promised.values()], held)
+            held = longest_shared(digests, [other for other, _ in self._promised.values()], held)
+        self._matched, self._matched_blocks = digests, held
         return held
 
     def has(self, digests: Sequence[int]) -> bool:
@@ -182,6 +189,7 @@ class WorkerView:
             if holders is not None:
                 holders.remove(self.bit, self._landmarks())
         self.residency.apply(heartbeat)
+        self._matched = None
         if heartbeat.HasField("worker"):
             info = self.info = heartbeat.worker
             self.block_size = max(info.block_size, 1)
@@ -274,12 +282,12 @@ class WorkerView:
         ticket.shed = ()
         self._trim()
         self.idle.drop_jobs(self.job_bytes)
-        self._touch()
         if ticket in self._promised:
             if kept.end < len(ticket.digests):
                 self._break_promise(ticket, kept.end)
             if kept.end:
                 self._promised[ticket] = ticket.digests[: kept.end], now_s + _REPORT_GRACE_S
+        self._touch()
 
     def recall(self, ticket: Ticket, now_s: float) -> None:
         """The step under way still runs, and its blocks stay."""
@@ -307,6 +315,7 @@ class WorkerView:
 
     def _touch(self) -> None:
         self.changes += 1
+        self._matched = None
         self._touched[self] = None
 
     def _landmarks(self) -> list[int]:
@@ -318,6 +327,7 @@ class WorkerView:
 
     def _break_promise(self, ticket: Ticket, kept_blocks: int = 0) -> None:
         digests, _ = self._promised.pop(ticket)
+        self._matched = None
         if self._holders is not None:
             unkept = digests[max(self.match(digests), kept_blocks) :]
             self._holders.remove(self.bit, self._not_held(landmarks(unkept, self.block_size)))

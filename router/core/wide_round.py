@@ -17,7 +17,7 @@ from warmroute.router.core.slot import Slot
 from warmroute.router.core.ticket import Claim, Ticket
 from warmroute.router.core.view import WorkerView
 
-_JOBS = 3
+_JOBS = 2
 # Of the open workers: how many a job weighs from the whole fleet, and from each set of holders.
 _OPEN = 4
 _OPEN_HOLDERS = 2
@@ -45,14 +45,13 @@ class WideRound(Round):
         # By set of workers and whether guards yield: the best open ones, and the most work that
         # any could take.
         self._picks: dict[tuple[int, bool], tuple[list[WorkerView], float]] = {}
+        self._picked: set[WorkerView] = set()
 
     @property
     def over(self) -> bool:
         board = self._board
-        return (
-            self._jobs_left < 0
-            or self._no_room >= 2 * self._most_without_room
-            or not (board.ready.keys or board.ajar.keys)
+        return self._no_room >= 2 * self._most_without_room or not (
+            board.ready.keys or board.ajar.keys
         )
 
     def survey(self, view: WorkerView) -> Slot:
@@ -62,15 +61,23 @@ class WideRound(Round):
         return super().survey(view)
 
     def close(self, view: WorkerView) -> None:
-        super().close(view)
+        self._open.pop(view, None)
         self._closed.add(view)
-        self._picks.clear()
+        if view in self._picked:
+            self._picks.clear()
 
-    def candidates(self, ticket: Ticket) -> Sequence[WorkerView]:
-        claim = ticket.claim
-        if claim and self._now_s < claim.until_s and self._renew(claim, ticket.work):
-            return ()
-        overdue = bool(self._no_room and self._is_overdue(ticket))
+    def candidates(self, ticket: Ticket) -> Sequence[WorkerView] | None:
+        claim, board = ticket.claim, self._board
+        if claim and self._now_s < claim.until_s:
+            view = claim.view
+            if (
+                view.changes == claim.changes
+                or view in self._closed
+                or not (view in board.ready.keys or ticket.work <= -board.ajar.keys.get(view, inf))
+            ):
+                self._stand(claim)
+                return ()
+        overdue = self._no_room > 0 and self._is_overdue(ticket)
         if self._no_room >= self._most_without_room and not overdue:
             return ()
         picks, most_work = self._picks.get((ticket.settled_bits, overdue)) or self._pick(
@@ -79,14 +86,12 @@ class WideRound(Round):
         if ticket.work > most_work:
             return ()
         if not self._jobs_left:
-            self._jobs_left, self.wake_at_s = -1, self._now_s
-            return ()
+            self.wake_at_s = self._now_s
+            return None
         views = dict.fromkeys((*ticket.holders, *picks))
         for bits in ticket.holding:
             if bits & bits - 1:
-                open_holders = self._board.open(
-                    bits & ticket.settled_bits, _OPEN_HOLDERS, self._closed
-                )
+                open_holders = board.open(bits & ticket.settled_bits, _OPEN_HOLDERS, self._closed)
                 views |= dict.fromkeys(open_holders)
         if ticket.home in ticket.held:
             views[ticket.home] = None
@@ -95,12 +100,14 @@ class WideRound(Round):
         if not takers:
             return ()
         self._jobs_left -= 1
-        busy = islice(self._board.busy.among(ticket.settled_bits, self._now_s), _SOONEST)
+        busy = islice(board.busy.among(ticket.settled_bits, self._now_s), _SOONEST)
         soonest = list(islice((view for view in busy if view not in self.wanted), 1))
         self._look_at(soonest)
         weighed = list(dict.fromkeys((*takers, *ticket.holders, *soonest)))
+        # Most workers have the same opening, such as a system prompt, or none.
+        guess = min(filter(None, ticket.held.values()), default=0)
         for view in weighed:
-            ticket.held.setdefault(view, 0)
+            ticket.held.setdefault(view, guess)
         return weighed
 
     def _look_at(self, views: Iterable[WorkerView]) -> None:
@@ -116,6 +123,7 @@ class WideRound(Round):
             closed = closed | {view for view, slot in self._slots.items() if slot.guarded}
         views = board.open(bits, _OPEN, closed)
         most_work = -board.ajar.keys.get(views[0], -inf) if views else -inf
+        self._picked.update(views)
         picks = self._picks[bits, overdue] = views, most_work
         return picks
 
@@ -132,15 +140,6 @@ class WideRound(Round):
             changes=view.changes,
         )
         self._stand(ticket.claim)
-
-    def _renew(self, claim: Claim, work: float) -> bool:
-        """Count a claim again, unless its worker might now take the job."""
-        view, board = claim.view, self._board
-        is_open = view in board.ready.keys or work <= -board.ajar.keys.get(view, inf)
-        if is_open and view.changes != claim.changes and view not in self._closed:
-            return False
-        self._stand(claim)
-        return True
 
     def _stand(self, claim: Claim) -> None:
         view = claim.view

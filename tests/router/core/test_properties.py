@@ -37,8 +37,10 @@ def test_spans_keep_a_bounded_number_of_prompts_alive():
     assert len(spans) == 80
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_whatever_happens_each_job_gets_one_fate_and_counts_return_to_zero(seed):
+@pytest.mark.parametrize("seed", range(40))
+def test_whatever_happens_each_job_gets_one_fate_and_counts_return_to_zero(seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr("warmroute.router.core.scheduler._NARROW", 1)
     random = Random(seed)
     bench = Bench(workers=3, capacity_tokens=20_000, limits=QueueLimits(20, 50_000))
     scheduler, waiting, placed = bench.scheduler, {}, {}
@@ -102,6 +104,9 @@ def test_whatever_happens_each_job_gets_one_fate_and_counts_return_to_zero(seed)
     for view in scheduler.workers.values():
         assert (view.in_flight, view.pinned_blocks, view.context_blocks) == (0, 0, 0)
         assert (view.backlog_work, view.pinned_leased_blocks, view.leased_blocks) == (0, 0, 0)
+    for name in scheduler.workers:
+        bench.join(name)
+    assert not (seed % 2 and scheduler._board.holders)
 
 
 def test_a_span_that_is_added_late_is_evicted_by_when_it_was_used():

@@ -91,8 +91,8 @@ def test_a_job_waits_for_memory_in_the_router_and_shared_blocks_count_once():
     assert [decision.job for decision in bench.finish(sibling)] == [stranger]
 
 
-def start_long_prefill():
-    bench, long = Bench(workers=1), job(("long", 96_000))
+def start_long_prefill(**options):
+    bench, long = Bench(workers=1, **options), job(("long", 96_000))
     bench.submit(long)
     bench.now_s += 0.3
     bench.beat("w0", blocks(long)[:512])
@@ -104,6 +104,53 @@ def test_a_short_job_passes_a_long_prefill_which_is_not_credited_with_its_own_wo
     short = job(("short", 512))
     assert bench.submit(short) == [Recall(long), Placement(short, "w0", 0, [])]
     assert bench.first_token(short) == [Placement(long, "w0", 0, [], most_cached_tokens=0)]
+
+
+def test_a_recalled_job_s_wait_is_bounded():
+    bench, long = start_long_prefill(capacity_tokens=110_000, limits=QueueLimits(max_wait_s=15))
+    assert Recall(long) in bench.submit(short := job(("short", 512)))
+    urgent = job(("urgent", 32_000), priority=-1)
+    bench.submit(urgent, job(("later", 96_000)))
+    assert [decision.job for decision in bench.first_token(short)] == [urgent]
+    assert bench.first_token(urgent) == []
+    assert bench.scheduler.wake_at_s == 115
+    [refusal] = bench.poll(14.8)
+    assert (refusal.job, refusal.status) == (long, 429)
+
+
+def test_a_job_with_little_of_its_wait_left_is_not_recalled():
+    bench, _ = start_long_prefill(limits=QueueLimits(max_wait_s=0.5))
+    assert bench.submit(job(("short", 512))) == []
+
+
+@pytest.mark.parametrize("ending", ["recalled", "aborted"])
+def test_what_an_unfinished_prefill_has_not_evicted_is_still_known(ending):
+    bench = Bench(workers=1, capacity_tokens=128_000)
+    view, long = bench.scheduler.workers["w0"], job(("long", 96_000))
+    for old in [job((number, 12_000)) for number in range(9)]:
+        bench.submit(old)
+        bench.beat("w0", blocks(old)[:512])
+        bench.beat("w0", blocks(old)[512:])
+        bench.first_token(old)
+        bench.finish(old)
+        bench.now_s += 1
+    bench.submit(long)
+    bench.beat("w0", blocks(long)[:512])
+    assert view.idle.blocks < 2000
+    if ending == "recalled":
+        assert Recall(long) in bench.submit(job(("short", 512)))
+    else:
+        bench.finish(long)
+    assert [span.end - span.start for span in view.idle][:9] == [750] * 9
+
+
+def test_offers_tell_what_a_job_weighed():
+    bench, asked = Bench(workers=12), job(("document", 4096))
+    bench.beat("w3", blocks(asked)[:200])
+    bench.submit(asked)
+    (name, cached_tokens, wait_s, running_s, room_s), *others = bench.scheduler.offers(asked)
+    assert (name, cached_tokens, wait_s, room_s, len(others)) == ("w3", 3200, 0, 0, 7)
+    assert all(other[3] > running_s for other in others)
 
 
 def test_a_lower_priority_does_not_recall_within_its_tenant():

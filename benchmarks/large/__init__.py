@@ -1,0 +1,1 @@
+"""The router at scale: a large fleet, many streams, and a long run."""

@@ -17,7 +17,7 @@ from warmroute.benchmarks.policies import ENTRIES, Policy
 from warmroute.benchmarks.policies.regional import across
 from warmroute.benchmarks.results import Outcome
 from warmroute.benchmarks.virtual_worker import VirtualWorker
-from warmroute.benchmarks.workload import Request, Workload
+from warmroute.benchmarks.workload import Workload
 from warmroute.protos.heartbeat_pb2 import Heartbeat
 from warmroute.router.core.job import Errand, Job, Placement, Recall, Share
 from warmroute.workers.engine.batcher import Sequence

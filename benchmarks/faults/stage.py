@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
@@ -142,12 +143,14 @@ async def set_stage(with_far: bool) -> AsyncIterator[Stage]:
             regions[name] = Region(fleet, engines[name], session)
         for name, region in regions.items():
             await asyncio.to_thread(region.fleet.wait_for_output, "Ready at")
-            await region.shows(
-                "its routers had met", lambda seen, n=name: len(seen["routers"]) == _ROUTERS[n]
-            )
+            await region.shows("its routers had met", partial(_has_routers, _ROUTERS[name]))
         if with_far:
             await regions[HOME].shows("the regions had met", is_connected)
         yield Stage(regions[HOME], regions.get(FAR), list(cables.values()))
+
+
+def _has_routers(count: int, status: dict[str, Any]) -> bool:
+    return len(status["routers"]) == count
 
 
 def is_connected(status: dict[str, Any]) -> bool:

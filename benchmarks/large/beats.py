@@ -102,7 +102,7 @@ async def measure(workers: int, step_tokens: int, duration_s: float) -> Beats:
     agents = context.Process(target=_run_agents, args=(workers, step_tokens, PRIVATE, theirs))
     agents.start()
     theirs.close()
-    Pool.open_reader = _no_reader  # type: ignore[method-assign]
+    Pool.open_reader = _no_reader  # type: ignore[method-assign, assignment]
     fleet = _CountingFleet(QueueLimits(), Upkeep(), {})
 
     def holding(blocks: int) -> list[WorkerView]:

@@ -23,6 +23,7 @@ class DigestSet(Set[int]):
     def __init__(self) -> None:
         self._added: set[int] = set()
         self._gone: set[int] = set()
+        self._count = 0
         self._start_from(_NONE)
 
     def __len__(self) -> int:
@@ -36,7 +37,7 @@ class DigestSet(Set[int]):
         return index < len(items) and items[index] == digest and digest not in self._gone
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.array().tolist())
+        yield from self.array().tolist()
 
     def array(self) -> Digests:
         return self._merged(_NONE, _NONE)

@@ -361,7 +361,7 @@ class Scheduler:
                     return plan.wake_at_s
                 if views:
                     placed = self._decide(ticket, plan.choose(ticket, views), plan, seen, now_s)
-                    # In a large fleet a second look is worth its time only if the order has changed.
+                    # In a large fleet, a second look pays only if the order has changed.
                     again |= placed and (self._board is None or self._changed)
                     if plan.over:
                         break

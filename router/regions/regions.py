@@ -2,7 +2,10 @@
 
 import asyncio
 from dataclasses import replace
+from itertools import chain
 from typing import Any
+
+from cachetools import TTLCache
 
 from warmroute.protos.regions_pb2_grpc import add_RegionServicer_to_server
 from warmroute.router.core.job import Forward
@@ -11,7 +14,7 @@ from warmroute.router.dialects.responses.history import MAX_HISTORY_BYTES
 from warmroute.router.gateway import Gateway
 from warmroute.router.regions import RegionsSettings, tls
 from warmroute.router.regions.peer import BEAT_S, FAREWELL_S, Peer
-from warmroute.router.regions.report import RegionMetrics, peer_status
+from warmroute.router.regions.report import COUNTS, RegionMetrics, peer_status
 from warmroute.router.regions.service import Service
 from warmroute.router.regions.sharing import Sharing
 from warmroute.router.regions.summaries import SummaryExchange
@@ -19,6 +22,9 @@ from warmroute.router.regions.terms import Agreement
 from warmroute.router.regions.trip import Trip
 from warmroute.router.store import Store
 from warmroute.router.tenants import Tenant, Tenants
+
+_TELL = "region_counts"
+_MAX_ROUTERS = 1024
 
 
 class Regions:
@@ -37,6 +43,10 @@ class Regions:
         }
         self._expires_s = tls.validity(settings)[1].timestamp()
         gateway.metrics.registry.register(RegionMetrics(self.peers.values(), self._expires_s))
+        self._team = fleet.team
+        # On the leader, which answers `/status`: what each other router's would show.
+        self._reports: TTLCache[str, list[dict[str, Any]]] = TTLCache(_MAX_ROUTERS, 10 * BEAT_S)
+        fleet.team.serve(_TELL, self._reports.__setitem__)
         summaries = SummaryExchange(fleet)
         store.abroad = sharing = Sharing(here, self.peers.values(), store, lambda: fleet.team.leads)
         self._duties = summaries.follow, sharing.keep_up
@@ -49,6 +59,7 @@ class Regions:
     async def start(self) -> None:
         await self._server.start()
         self._tasks = [asyncio.create_task(peer.run(self._duties)) for peer in self.peers.values()]
+        self._tasks.append(asyncio.create_task(self._keep_reporting()))
 
     async def close(self) -> None:
         self._service.stopping = True
@@ -73,4 +84,15 @@ class Regions:
 
     def status(self) -> dict[str, Any]:
         regions = list(map(peer_status, self.peers.values()))
+        by_name = {region["name"]: region for region in regions}
+        for theirs in chain.from_iterable(self._reports.values()):
+            if region := by_name.get(theirs["name"]):
+                region |= {key: region[key] + theirs[key] for key in ("in_flight", *COUNTS)}
         return {"regions": regions, "certificate_expires_s": self._expires_s}
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_S)
+            if not self._team.leads:
+                report = list(map(peer_status, self.peers.values()))
+                self._team.tell_leader(_TELL, self._team.address, report)

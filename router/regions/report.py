@@ -19,6 +19,7 @@ _COUNTERS = {
     "received": ("received", "Requests that the region has forwarded here."),
     "summary_bytes": ("summary_bytes", "Bytes of the region's summaries, before framing and TLS."),
 }
+COUNTS = ("forwarded", "failed", *_COUNTERS)
 
 
 def peer_status(peer: Peer) -> dict[str, Any]:
@@ -31,7 +32,7 @@ def peer_status(peer: Peer) -> dict[str, Any]:
         "upload_bytes_per_s": peer.gauge.upload_bytes_per_s,
         "models": peer.models,
         "in_flight": peer.line.trips if peer.line else 0,
-        **{key: peer.counts[key] for key in ("forwarded", "failed", *_COUNTERS)},
+        **{key: peer.counts[key] for key in COUNTS},
     }
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -111,7 +111,8 @@ class Service(RegionServicer):
     @_call
     async def Fetch(self, peer: Peer, wanted: pb.RecordsWanted, context: Context) -> None:
         tenants = await self._shared(peer, wanted.tenants, context)
-        left = [change for change in CHANGES.decode(wanted.changes) if change.tenant in tenants]
+        asked = CHANGES.decode(wanted.changes)
+        left: Sequence[Change] = [change for change in asked if change.tenant in tenants]
         while left:
             copies, left = await self._store.copies(left)
             await context.write(pb.Packed(copies=encode(copies)))

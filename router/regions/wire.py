@@ -4,6 +4,7 @@ import asyncio
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -66,5 +67,5 @@ def as_failure(error: ApiError) -> Failure:
 
 
 def as_error(failure: Failure) -> ApiError:
-    given = {field.name: value for field, value in failure.ListFields()}
-    return ApiError(**{"status": 502, "message": ""} | given)
+    given: dict[str, Any] = {"status": 502, "message": ""}
+    return ApiError(**given | {field.name: value for field, value in failure.ListFields()})

@@ -33,7 +33,7 @@ _NOT_PLAIN = (
     *("echo", "logprobs", "prompt_logprobs", "return_token_ids", "prompt_embeds", "suffix"),
     *("structured_outputs", "truncate_prompt_tokens", "use_beam_search"),
 )
-_UNSET = (None, False, [], {}, "")
+_UNSET: tuple[object, ...] = (None, False, [], {}, "")
 # The fields of a chat that mean the same in a completion.
 _SAMPLING_FIELDS = frozenset(
     {"temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "allowed_token_ids"}
@@ -220,8 +220,8 @@ async def _spell_alike(one: "array[int]", other: "array[int]", read: Read) -> bo
     content = (await read("completion", {"prompt": _raw("0")})).content
     if one == other or not (content and content.encoder):
         return one == other
-    spell = partial(asyncio.to_thread, content.encoder.decode, skips_special=False)
-    return await spell(one) == await spell(other)
+    spell = partial(content.encoder.decode, skips_special=False)
+    return await asyncio.to_thread(lambda: spell(one) == spell(other))
 
 
 def _raw(value: Any) -> Raw:

@@ -76,7 +76,7 @@ class Changes:
         with self._database.reading() as connection:
             known = select(*_KEY, changes.c.version).where(_among(changes, theirs))
             versions = {tuple(row[:3]): row.version for row in connection.execute(known)}
-            here = {
+            here: set[tuple[str, ...]] = {
                 (*row, kind)
                 for kind, table in TABLES.items()
                 for row in connection.execute(

@@ -169,7 +169,8 @@ class Queries:
         return lacking
 
     def copies(self, wanted: Sequence[Change]) -> tuple[list[Copy], Sequence[Change]]:
-        copies, size_bytes = [], 0
+        copies: list[Copy] = []
+        size_bytes = 0
         for done, change in enumerate(wanted):
             key = change.tenant, change.id
             if size_bytes >= _BATCH_BYTES:

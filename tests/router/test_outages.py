@@ -38,9 +38,7 @@ async def test_generations_go_on_while_the_database_is_stopped_or_hung(monkeypat
                     patch.setattr("warmroute.router.store.store.CALL_TIMEOUT_S", 0.2)
                     # More than the store has threads, so that all of them are taken.
                     for _ in range(6):
-                        with pytest.raises(
-                            openai.InternalServerError, match="is unavailable"
-                        ):
+                        with pytest.raises(openai.InternalServerError, match="is unavailable"):
                             await responses.retrieve(stored.id)
                     await fleet.serve(**chat(new_text(2000), stream=True))
                     assert (await fleet.anthropic.messages.create(**chat())).content

@@ -10,7 +10,7 @@ from warmroute.router.core.rates import Rates
 from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
 
-WORKS = [256 * 4**step for step in range(6)]
+WORKS: list[int] = [256 * 4**step for step in range(6)]
 # While a worker's jobs stay the same, its costs change only as its cache grows older.
 _KEPT_S = 2.0
 

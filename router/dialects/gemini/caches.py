@@ -5,7 +5,7 @@ Among several regions, the lease is kept wherever the cache is in use, and where
 
 import asyncio
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -38,6 +38,8 @@ _LAST = 2**31 - 1
 # can go to the region that has it.
 USES = 3
 IN_USE_S = 600.0
+# A cache is leased before it is stored, so a lease without one may only be early.
+STRAY_S = 600.0
 
 
 class NamedCaches:
@@ -47,6 +49,8 @@ class NamedCaches:
         self._tenants = tenants
         # By id, each cache as it was when this router last asked for its lease.
         self._leased: dict[str, NamedCache] = {}
+        # By id, since when each lease has had no cache that belongs here.
+        self._strays_s: dict[str, float] = {}
         self._uses: TTLCache[str, Iterator[int]] = TTLCache(1 << 16, IN_USE_S)
         self._changed = asyncio.Event()
         gateway.fleet.team.on_change.append(self._start_over)
@@ -137,9 +141,20 @@ class NamedCaches:
             live = [cache for cache in live if self._belongs_here(uses.get(cache.id, {}))]
         for id in known - {cache.id for cache in live}:
             self._end_lease(id)
+        self._end_strays({cache.id for cache in live})
         for cache in live:
             if self._leased.get(cache.id) != cache and self._can_warm(cache):
                 await self._rewarm(cache)
+
+    def _end_strays(self, live: Set[str]) -> None:
+        """Another router or region may have made a cache here and deleted it, between two looks."""
+        pools, now_s = self._gateway.fleet.pools.values(), time()
+        names = (lease.name or "" for pool in pools for lease in pool.dispatcher.scheduler.leases)
+        ids = {name.removeprefix(PREFIX) for name in names if name.startswith(PREFIX)} - live
+        self._strays_s = {id: self._strays_s.get(id, now_s) for id in ids}
+        for id, since_s in self._strays_s.items():
+            if now_s > since_s + STRAY_S:
+                self._end_lease(id)
 
     def _belongs_here(self, used_s: Mapping[str, float]) -> bool:
         """One from before there were regions is kept by all, until one of them uses it."""

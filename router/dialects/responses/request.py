@@ -127,9 +127,9 @@ def read_request(body: bytes) -> Asked:
 
     echo = _ECHO_DEFAULTS | {name: raw for name, raw in fields.items() if name in _ECHOED}
     if options:
-        echo["prompt_cache_options"] = {"mode": options.mode, "ttl": options.ttl or "30m"}
+        shown = echo["prompt_cache_options"] = {"mode": options.mode, "ttl": options.ttl or "30m"}
         if options.comparison_response_id:
-            echo["prompt_cache_options"]["comparison_response_id"] = options.comparison_response_id
+            shown["comparison_response_id"] = options.comparison_response_id
     return Asked(settings, fields.get("input", _NULL), chat, tools, echo, prewarms)
 
 

@@ -109,7 +109,7 @@ async def test_a_caches_lease_follows_its_use(world, monkeypatch):
     assert leased(eu) == [cache.name]
 
 
-async def test_a_cache_for_another_regions_model_is_leased_there(world):
+async def test_a_cache_for_another_regions_model_is_leased_there(world, monkeypatch):
     us, eu = await world.add("us", ANY), await world.add("eu", ANY)
     await eu.add_worker("w0")
     await world.joined()
@@ -117,8 +117,10 @@ async def test_a_cache_for_another_regions_model_is_leased_there(world):
     cache = await create(client)
     assert leased(eu) == [cache.name]
     assert (await ask(client, cache)).usage_metadata.cached_content_token_count > 150
-    await eventually(lambda: eu.router._caches._leased)
     await client.caches.delete(name=cache.name)
+    # Too briefly for eu to have read of it.
+    await client.caches.delete(name=(await create(client)).name)
+    monkeypatch.setattr(caches, "STRAY_S", 0)
     await eventually(lambda: not leased(eu))
 
 

@@ -8,11 +8,14 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.builtin import QUICK
+from tests.support.builtin import MODEL, QUICK
 from tests.support.fleet import CHAT, chat, new_text, run_fleet
+from tests.support.gemini import gemini_client
 from tests.support.router_process import run_routers
 from tests.support.watching import eventually
 from warmroute.protos.trust import PRIVATE
+from warmroute.router.store import StoreSettings
+from warmroute.router.team import TeamSettings
 from warmroute.workers.tasks import cancel
 
 
@@ -77,6 +80,29 @@ async def test_a_lease_outlives_the_follower_that_asked_for_it(leader, follower)
     await eventually(lambda: leader.view(first.worker).drained)
     second = await leader.serve(**request)
     assert second.worker != first.worker and second.cached_tokens > 900
+
+
+async def test_a_named_cache_is_made_used_and_deleted_through_any_router(patient, tmp_path):
+    store = StoreSettings(tmp_path / "store.db")
+    async with run_fleet(team=TeamSettings(), store=store) as leader:
+        one, other = await leader.add_router(), await leader.add_router()
+        for name in ("w0", "w1"):
+            await leader.add_worker(name)
+        config = {"contents": new_text(1000)}
+        cache = await gemini_client(other).caches.create(model=MODEL, config=config)
+        await eventually(lambda: one.router.member.duties.ledger.copies)
+        await leader.router.team.close()
+        await eventually(lambda: one.router.team.leads and len(one.router.team._followers) == 1)
+        held = one.pool.dispatcher.scheduler.leases
+        assert [lease.name for lease in held] == [cache.name]
+        client, config = (
+            gemini_client(other),
+            {"cached_content": cache.name, "max_output_tokens": 1},
+        )
+        reply = await client.models.generate_content(model=MODEL, contents="Well?", config=config)
+        assert reply.usage_metadata.cached_content_token_count > 900
+        await client.caches.delete(name=cache.name)
+        await eventually(lambda: not held)
 
 
 @pytest.fixture

@@ -139,12 +139,13 @@ async def test_pooling_routes_are_salted_and_no_key_reaches_an_engine_or_a_log(k
     assert "key-b" not in str(seen) + caplog.text
 
 
-async def test_every_route_but_health_needs_its_kind_of_key(keyed_fleet):
+async def test_every_route_with_data_needs_its_kind_of_key(keyed_fleet):
     fleet = await keyed_fleet()
     table = fleet.router._routes
     routes = [route for routes in table._by_path.values() for route in routes]
     routes += [route for _, route in table._by_pattern]
-    assert [route.path for route in routes if route.access == "anyone"] == ["/health"]
+    # The dashboard's page holds no data.
+    assert {route.path for route in routes if route.access == "anyone"} == {"/health", "/dashboard"}
     for route in routes:
         path = getattr(route.path, "pattern", route.path)
         assert route.access == "admin" or not path.startswith(("/admin", "/status", "/metrics"))
@@ -185,6 +186,8 @@ async def test_cached_reads_pass_the_token_limit_and_are_recorded(keyed_fleet):
     for hour in await fleet.router.store.usage(0, 1e12):
         assert (hour.tenant, hour.model) == ("a", MODEL)
         total.add(hour.tally)
+    assert total.saved_s > 0
+    total.saved_s = 0
     assert total == Tally(sum(hits), 0, 10 * 2001 - sum(hits), 20, requests=10)
     await cached_tokens(fleet, "a", api, "other " * 8000)
     assert (await call(fleet, "a", "POST", api.path, api.body("Hello")))[0].status == 429

@@ -21,6 +21,7 @@ from warmroute.router.regions.sharing import CHANGES, Sharing
 from warmroute.router.regions.summaries import SummaryExchange
 from warmroute.router.regions.terms import offers
 from warmroute.router.store import Store
+from warmroute.router.store.records import Change
 from warmroute.router.tenants import Tenants
 
 Context = grpc.aio.ServicerContext[Any, Any]

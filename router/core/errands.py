@@ -70,6 +70,12 @@ class Errands:
         yield from ((view, wish) for view, wishes in self.wishes.items() for wish in wishes)
         yield from ((ticket.view, wish) for ticket, wish in self.running.items())
 
+    def is_handing_over(self, view: WorkerView) -> bool:
+        return any(wish.source is view and wish.reason == "drain" for _, wish in self.pending())
+
+    def is_warming(self, view: WorkerView) -> bool:
+        return any(to is view and wish.reason == "join" for to, wish in self.pending())
+
     def expected(self, view: WorkerView, digests: Sequence[int]) -> int:
         """How many of a prompt's leading blocks a worker has, or is to be brought."""
         wished = (wish.digests(view) for wish in self.wishes.get(view, ()))

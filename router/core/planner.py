@@ -26,6 +26,10 @@ _INTERLEAVING = 0.6
 # are, if the guard must yield to them.
 _MOST_WITHOUT_ROOM = 6
 _BEFORE_ROOM = attrgetter("cost_s")
+_SHOWN_OFFERS = 8
+
+# A worker, its cached tokens, and the cost of the wait, of running and of room.
+ShownOffer = tuple[str, int, float, float, float | None]
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +48,19 @@ class Offer:
     room_s: float | None = None
     fits: bool = True
     let_in: bool = True
+
+
+def shown_offers(ticket: Ticket) -> list[ShownOffer]:
+    """What a placed job weighed: the cheapest, its own worker, and the one with most cached."""
+    offers = ticket.offers
+    if len(offers) > _SHOWN_OFFERS:
+        most = max(offer.cached_tokens for offer in offers)
+        warmest = next(offer for offer in offers if offer.cached_tokens == most)
+        offers = sorted(offers, key=lambda o: (o.view is not ticket.view, o is not warmest))
+    return [
+        (o.view.info.name, o.cached_tokens, o.wait_s, o.cost_s - o.wait_s, o.room_s)
+        for o in offers[:_SHOWN_OFFERS]
+    ]
 
 
 class Round:

@@ -4,9 +4,7 @@ Tell it what happens, then call `poll` and act on the decisions; poll again at `
 job that it has been given or has made must be finished, unless it was refused.
 """
 
-from collections import OrderedDict
-from collections.abc import Container
-from itertools import takewhile
+from collections.abc import Container, Iterable
 from math import inf
 
 from warmroute.protos.heartbeat_pb2 import Heartbeat
@@ -15,7 +13,8 @@ from warmroute.router.core.cost import Costs, Weights
 from warmroute.router.core.groups import Groups
 from warmroute.router.core.health import Health
 from warmroute.router.core.job import Decision, Job, Placement, QueueLimits, Recall, Refusal, Upkeep
-from warmroute.router.core.planner import Offer, Round
+from warmroute.router.core.patience import Patience
+from warmroute.router.core.planner import Offer, Round, ShownOffer, shown_offers
 from warmroute.router.core.queue import Queue
 from warmroute.router.core.rates import Rates
 from warmroute.router.core.rebalancer import Rebalancer
@@ -24,7 +23,6 @@ from warmroute.router.core.reuse import Reuse
 from warmroute.router.core.ring import Ring
 from warmroute.router.core.shelter import Shelter
 from warmroute.router.core.shortlist import has_cooled, shortlist
-from warmroute.router.core.spans import Span
 from warmroute.router.core.ticket import Ticket
 from warmroute.router.core.view import WorkerView
 from warmroute.router.core.wide_round import WideRound
@@ -37,7 +35,6 @@ _NARROW = 32
 _REVISED = 512
 # For the prompts that are kept so that their prefixes can be moved. Leases keep theirs besides.
 _JOB_BYTES = 128 << 20
-_SHOWN_OFFERS = 8
 # Long enough for a dead engine's agent to say so.
 _SUSPECT_S = 2.0
 _DEFAULT_LIMITS, _DEFAULT_UPKEEP, _DEFAULT_WEIGHTS = QueueLimits(), Upkeep(), Weights()
@@ -54,7 +51,6 @@ class Scheduler:
         self.wake_at_s: float | None = None
         self.rates = Rates()
         self.health = Health(self.workers, self.rates)
-        self._limits = limits
         self._weights = weights
         self._reuse = Reuse()
         self._costs = Costs(weights, self.rates, self._reuse)
@@ -63,6 +59,7 @@ class Scheduler:
         self._errands = self._rebalancer.errands
         self.leases = self._rebalancer.leases
         self._queue = Queue()
+        self._patience = Patience(limits, self._queue, self.rates)
         self._shelter = Shelter(self.rates)
         self._groups = Groups(self._shelter)
         self._board: Board | None = None
@@ -70,8 +67,6 @@ class Scheduler:
         # The waiting jobs whose shortlists are out of date.
         self._stale: dict[Ticket, None] = {}
         self._revised_at_once = _REVISED
-        # All that wait, in order of arrival.
-        self._unplaced: OrderedDict[Ticket, None] = OrderedDict()
         # The workers that take new jobs.
         self._views: list[WorkerView] = []
         self._ring = Ring([])
@@ -152,21 +147,17 @@ class Scheduler:
 
     def submit(self, job: Job, now_s: float) -> None:
         ticket = self._tickets[job] = Ticket(job, now_s)
-        self._unplaced[ticket] = None
-        # Any later, and it might be refused for a wait that its recall has caused.
-        ticket.recallable_until_s = now_s + self._limits.max_wait_s / 2
+        self._patience.arrive(ticket)
         ticket.promised_tokens = self.leases.promised_tokens(job, now_s)
         if not job.avoid and job.digests:
             self._reuse.arrive(job.digests[min(job.digests)], now_s)
         if self._enqueue(ticket, now_s):
             self.rates.request_work.add(ticket.work + 1)
             self._shelter.note(ticket, now_s)
-            self._shed()
+            self._turn_away(self._patience.excess(len(self._views)))
 
     def poll(self, now_s: float) -> list[Decision]:
-        if not (
-            self._unplaced or self._moving or self.leases or any(self._errands.wishes.values())
-        ):
+        if not (self._queue or self._moving or self.leases or any(self._errands.wishes.values())):
             self._changed, self.wake_at_s = False, None
         elif self._changed or (self.wake_at_s is not None and self.wake_at_s <= now_s):
             if self._shelter.review(self._queue, self._views, now_s):
@@ -174,28 +165,16 @@ class Scheduler:
             for _ in range(min(len(self._stale), self._revised_at_once)) if self._stale else ():
                 self._requeue(next(reversed(self._stale)), now_s)
             self._changed = False
-            wake_at_s = min(self._expire(now_s), self._plan(now_s), self._keep_up(now_s))
+            self._turn_away(self._patience.expired(now_s))
+            wake_at_s = min(self._patience.next_expiry_s, self._plan(now_s), self._keep_up(now_s))
             if self._stale:
                 wake_at_s = now_s
             self.wake_at_s = wake_at_s if wake_at_s < inf else None
         decisions, self._decisions = self._decisions, []
         return decisions
 
-    def offers(self, job: Job) -> list[tuple[str, int, float, float, float | None]]:
-        """What a placed job weighed: the cheapest, its own worker, and the one with most cached.
-
-        Each is a worker, its cached tokens, and the cost of the wait, of running and of room.
-        """
-        ticket = self._tickets.get(job)
-        offers = ticket.offers if ticket else ()
-        if ticket and len(offers) > _SHOWN_OFFERS:
-            most = max(offer.cached_tokens for offer in offers)
-            warmest = next(offer for offer in offers if offer.cached_tokens == most)
-            offers = sorted(offers, key=lambda o: (o.view is not ticket.view, o is not warmest))
-        return [
-            (o.view.info.name, o.cached_tokens, o.wait_s, o.cost_s - o.wait_s, o.room_s)
-            for o in offers[:_SHOWN_OFFERS]
-        ]
+    def offers(self, job: Job) -> list[ShownOffer]:
+        return shown_offers(ticket) if (ticket := self._tickets.get(job)) else []
 
     def first_token(self, job: Job, now_s: float) -> None:
         ticket = self._tickets.get(job)
@@ -219,18 +198,14 @@ class Scheduler:
         self._changed = True
         view = ticket.view
         if view is None:
-            self._unplaced.pop(ticket, None)
+            self._patience.leave(ticket)
             self._dequeue(ticket)
             return
         if output_tokens is not None and not ticket.errand:
             self.health.finished(ticket, view, now_s)
             if not ticket.adopted:
                 view.learn(ticket, cached_tokens, output_tokens, now_s)
-        kept = Span(ticket.digests, 0, ticket.stored_blocks, now_s, job=job)
-        if output_tokens is not None or ticket.prefilled_s is not None:
-            kept.end = len(ticket.digests)
-            blocks = (job.prompt_tokens + (output_tokens or 0)) // view.block_size
-            kept.output_blocks = max(blocks - kept.end, 0)
+        kept = view.left_by(ticket, output_tokens, now_s)
         if ticket.errand:
             wish = self._errands.finish(ticket, output_tokens is not None, cached_tokens, now_s)
             kept.job, kept.use = wish.job, wish.use
@@ -305,33 +280,14 @@ class Scheduler:
 
     def _refuse(self, ticket: Ticket, status: int, reason: str, retry_after_s: float) -> None:
         del self._tickets[ticket.job]
-        self._unplaced.pop(ticket, None)
+        self._patience.leave(ticket)
         if ticket in self._queue:
             self._dequeue(ticket)
         self._decisions.append(Refusal(ticket.job, status, reason, retry_after_s))
 
-    def _backlog_s(self) -> float:
-        return self._queue.work * self.rates.pace.token_s / max(len(self._views), 1)
-
-    def _shed(self) -> None:
-        """Refuse now what could only be refused later."""
-        queue, limits = self._queue, self._limits
-        while len(queue) > 1 and (
-            (full := queue.body_bytes > limits.max_bytes) or self._backlog_s() > limits.max_wait_s
-        ):
-            reason = "The queue is full." if full else "The fleet is overloaded."
-            self._refuse(queue.last(by_bytes=full), 429, reason, min(self._backlog_s(), 60))
-
-    def _expire(self, now_s: float) -> float:
-        """Returns when the next job will have waited too long."""
-        wait_s = self._limits.max_wait_s
-        while self._unplaced:
-            ticket = next(iter(self._unplaced))
-            if now_s < ticket.arrived_s + wait_s:
-                return ticket.arrived_s + wait_s
-            reason = f"The fleet is overloaded: no worker came free in {wait_s:g} s."
-            self._refuse(ticket, 429, reason, min(self._backlog_s(), 60))
-        return inf
+    def _turn_away(self, tickets: Iterable[tuple[Ticket, str]]) -> None:
+        for ticket, reason in tickets:
+            self._refuse(ticket, 429, reason, self._patience.retry_after_s(len(self._views)))
 
     def _plan(self, now_s: float) -> float:
         self._wanted = ()
@@ -353,7 +309,7 @@ class Scheduler:
                     if (revisions := revisions - 1) < 0:
                         return now_s
                     self._requeue(ticket, now_s)
-                if ticket in seen or ticket not in self._unplaced:
+                if ticket in seen or ticket not in queue:
                     continue
                 seen.add(ticket)
                 views = plan.candidates(ticket)
@@ -402,12 +358,9 @@ class Scheduler:
         wake_at_s = self._rebalancer.keep_up(spare, now_s)
         self._hand_out_errands()
         for view in self._moving:
-            pending = list(self._errands.pending())
-            if view.draining > view.handed_over and not any(
-                w.source is view and w.reason == "drain" for _, w in pending
-            ):
+            if view.draining > view.handed_over and not self._errands.is_handing_over(view):
                 view.handed_over = True
-            elif view.warming and not any(v is view and w.reason == "join" for v, w in pending):
+            elif view.warming and not self._errands.is_warming(view):
                 view.warming = False
             else:
                 continue
@@ -423,7 +376,7 @@ class Scheduler:
 
     def _place(self, ticket: Ticket, view: WorkerView, now_s: float) -> None:
         job = ticket.job
-        self._unplaced.pop(ticket, None)
+        self._patience.leave(ticket)
         view.start(ticket, now_s)
         self._queue.charge(job.share.tenant, ticket.work + self.rates.fixed_work)
         most = ticket.most_cached_tokens
@@ -431,10 +384,8 @@ class Scheduler:
         leases = self._rebalancer.placed(ticket, view, now_s)
         # A blind worker's hit is not predicted, and is most often most of the prompt.
         hit = predicted or job.prompt_tokens or 1
-        saved_token_s = view.token_s * self.rates.work(0, hit) / hit
-        self._decisions.append(
-            Placement(job, view.info.name, predicted, leases, most, saved_token_s)
-        )
+        saved_s = view.token_s * self.rates.work(0, hit) / hit
+        self._decisions.append(Placement(job, view.info.name, predicted, leases, most, saved_s))
         if self._queue and ticket.stored_blocks < len(ticket.digests):
             brought = ticket.digests[ticket.stored_blocks]
             self._revise(self._queue.missing(brought, _LOOK_AHEAD), now_s)
@@ -444,8 +395,5 @@ class Scheduler:
             ticket.most_cached_tokens = ticket.cached_tokens
         view.recall(ticket, now_s)
         self._decisions.append(Recall(ticket.job))
-        older = list(takewhile(lambda other: other.arrived_s < ticket.arrived_s, self._unplaced))
-        self._unplaced[ticket] = None
-        for other in (ticket, *reversed(older)):
-            self._unplaced.move_to_end(other, last=False)
+        self._patience.come_back(ticket)
         self._enqueue(ticket, now_s)

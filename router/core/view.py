@@ -267,6 +267,16 @@ class WorkerView:
             self.free_at_s = now_s + self.backlog_work * self.token_s
             self._touch()
 
+    def left_by(self, ticket: Ticket, output_tokens: int | None, now_s: float) -> Span:
+        """What a job leaves in the cache. `output_tokens` is None if it was cut short."""
+        job = ticket.job
+        kept = Span(ticket.digests, 0, ticket.stored_blocks, now_s, job=job)
+        if output_tokens is not None or ticket.prefilled_s is not None:
+            kept.end = len(ticket.digests)
+            blocks = (job.prompt_tokens + (output_tokens or 0)) // self.block_size
+            kept.output_blocks = max(blocks - kept.end, 0)
+        return kept
+
     def end(self, ticket: Ticket, kept: Span, now_s: float) -> None:
         """`kept` is what the job leaves in the cache."""
         self.end_prefill(ticket, now_s)

@@ -15,7 +15,7 @@ INSTALL = $(@D)/bin/uv pip install --python $(@D)/bin/python --compile-bytecode 
 PINS := .ci/pins.txt
 PACKAGES := protos router workers benchmarks cluster
 
-.PHONY: run test lint protos overhead warm-cold upkeep race clean
+.PHONY: run test lint protos overhead warm-cold upkeep race faults clean
 .PRECIOUS: %/bin/uv
 
 run: $(RUN_VENV)/.run
@@ -44,6 +44,9 @@ upkeep: .venv/.test
 
 race: .venv/.test .venv-peers/.peers
 	.venv/bin/python -m tests.benchmarks.race $(ARGS)
+
+faults: .venv/.test
+	.venv/bin/python -m warmroute.benchmarks.faults $(ARGS)
 
 clean:
 	rm -rf .venv .venv-vllm .venv-peers build dist *.egg-info

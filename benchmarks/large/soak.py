@@ -113,7 +113,7 @@ async def _restart(
         for process in fleet.processes():
             with suppress(psutil.NoSuchProcess):
                 title = "".join(process.cmdline()[:1]).strip()
-                if ":worker-" in title and title.endswith(f"-{number}"):
+                if title.endswith(f"-{number}:worker"):
                     process.kill()
                     soak.restarts += 1
 

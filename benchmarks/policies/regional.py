@@ -20,7 +20,7 @@ def across(geography: Geography, entry: Entry, random: Random) -> Policy:
     if entry.peer and not entry.confined:
         return _WholeFleet(geography, cast(Rule, entry.build(random)))
     policies = [entry.build(random) for _ in range(geography.regions)]
-    return (_Confined if entry.confined else _Forwarding)(geography, policies)
+    return (_Networked if entry.confined else _Forwarding)(geography, policies)
 
 
 class _Networked:
@@ -76,9 +76,6 @@ class _Networked:
 
     def _decided(self, decision: Decision, now_s: float) -> None:
         self._decisions.append(decision)
-
-
-_Confined = _Networked
 
 
 class _WholeFleet(_Networked):

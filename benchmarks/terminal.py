@@ -8,6 +8,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 from rich.table import Column, Table
 
 from warmroute.benchmarks.findings import FIGURES, Findings
+from warmroute.benchmarks.printable import printable
 
 _STYLES = {"ours": "bold cyan", "best": "bold", "ratio": "cyan", "floor": "dim"}
 
@@ -35,12 +36,12 @@ def new_table(first_heading: str, headings: Iterable[str]) -> Table:
 def show(heading: Sequence[str], tables: Iterable[Table], remarks: Iterable[str]) -> None:
     # Names come from files, so they are never markup. A narrow window must not cut a figure.
     console = Console(markup=False, emoji=False, highlight=False, width=1000)
-    console.print(*map(_printable, heading), sep="\n")
+    console.print(*map(printable, heading), sep="\n")
     for table in tables:
         console.print()
         console.print(table)
     console.print()
-    console.print(*map(_printable, remarks), sep="\n")
+    console.print(*map(printable, remarks), sep="\n")
 
 
 def show_findings(findings: Findings) -> None:
@@ -51,7 +52,3 @@ def show_findings(findings: Findings) -> None:
             table.add_row(row.label, *row.cells, style=_STYLES.get(row.kind))
         tables.append(table)
     show([findings.title, findings.setting], tables, findings.remarks())
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)

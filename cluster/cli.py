@@ -1,5 +1,7 @@
 """The `warmroute` command. Each subcommand imports what it needs, so that --help is quick."""
 
+import io
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,9 @@ from warmroute.cluster.worker_commands import drain, restart, resume, scale
 @click.version_option(package_name="warmroute")
 def main() -> None:
     """A cache-aware router for self-hosted LLMs."""
+    # Prompts and names may have characters that the output's encoding lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @main.command()

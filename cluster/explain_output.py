@@ -13,8 +13,9 @@ from rich.padding import Padding
 from rich.progress import Progress
 from rich.text import Text
 
+from warmroute.benchmarks.printable import printable
 from warmroute.cluster.errors import UserError
-from warmroute.cluster.tables import as_money, plain_console, printable, table
+from warmroute.cluster.tables import as_money, plain_console, table
 from warmroute.router.explain.examples import Example
 from warmroute.router.explain.lines import BadLine, LogError
 from warmroute.router.explain.report import Finding, Options, Report, explain

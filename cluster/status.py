@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
+from warmroute.benchmarks.printable import printable
 from warmroute.cluster.client import Admin
-from warmroute.cluster.tables import plain_console, printable, table
+from warmroute.cluster.tables import plain_console, table
 
 _FIGURES = "requests", "cached tokens", "leased", "round trip", "upload", "sent", "received"
 

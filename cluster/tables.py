@@ -7,6 +7,8 @@ from collections.abc import Container, Mapping, Sequence
 from rich.console import Console
 from rich.table import Column, Table
 
+from warmroute.benchmarks.printable import printable
+
 
 def plain_console() -> Console:
     # Names come from users and engines, so they are not read as markup.
@@ -14,11 +16,6 @@ def plain_console() -> Console:
     if not console.is_terminal:
         console.width = 200
     return console
-
-
-def printable(text: str) -> str:
-    """With escapes written out for what a terminal would act on, or would not show."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def table(rows: Sequence[Mapping[str, str]], figures: Container[str]) -> Table:

@@ -76,5 +76,5 @@ def test_names_stay_text_in_plots(visit):
 def test_names_stay_text_in_the_terminal(capsys):
     show_findings(replace(LIVE, workload=MARKUP + "\x1b[2J"))
     text = capsys.readouterr().out
-    assert text.startswith(f"{MARKUP}?[2J: measured live")
+    assert text.startswith(rf"{MARKUP}\x1b[2J: measured live")
     assert text.count(MARKUP) == 3

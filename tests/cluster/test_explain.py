@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,15 @@ def test_the_example_from_standard_input_without_ray():
     report = json.loads(output)
     assert [finding["cause"] for finding in report["findings"]] == ["tool_order", "timestamp"]
     assert report["cost_with_all_fixes"] < report["money"]["uncached_cost"] / 3
+
+
+def test_what_the_output_cannot_encode_is_escaped():
+    output = subprocess.check_output(
+        [sys.executable, "-m", "warmroute.cluster", "explain", "-"],
+        input=EXAMPLE.read_bytes().replace(b"The time is", "Année 时".encode()),
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+    )
+    assert r"Année \u65f6 2026" in output.decode("cp1252")
 
 
 def test_two_request_files_are_compared(tmp_path):

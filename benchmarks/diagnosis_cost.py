@@ -25,6 +25,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from warmroute.benchmarks import MODEL
 from warmroute.benchmarks.local_fleet import free_port
 from warmroute.benchmarks.overhead_cases import CASES, Case, ChatWriter, Post
 from warmroute.benchmarks.peer_programs import Peer, becomes_ready
@@ -35,7 +36,6 @@ from warmroute.router.app import Router, RouterSettings
 from warmroute.router.process import tune_process
 from warmroute.workers.agent import run_agents
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEASURED = (
     CASES["1k"],
     CASES["1k-follow-up"],

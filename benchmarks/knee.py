@@ -6,7 +6,6 @@ that a policy which fails at one speed fails at all higher ones.
 """
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from warmroute.benchmarks.results import Summary
 KNEE_IN_SLO = 0.9
 KNEE_MULTIPLES = (0.5, 1.0, 1.25)
 _RUNGS_PER_DOUBLING = 24
-# The search gives up this many rungs from where it began: 1,024 times slower or faster.
+# The search gives up this many rungs from speed 1: 1,024 times slower or faster.
 _REACH = 10 * _RUNGS_PER_DOUBLING
 
 # Takes a policy, a speed and a least share in SLO. Gives None if the run falls short of it.
@@ -28,10 +27,9 @@ class Knee:
     speed: float
 
 
-async def find_knee(run: Run, policies: Sequence[str], guess: float = 1.0) -> Knee | None:
+async def find_knee(run: Run, policies: Sequence[str]) -> Knee | None:
     """None if every policy fails however slow the load, or one passes however fast."""
-    start = round(math.log2(guess) * _RUNGS_PER_DOUBLING)
-    lowest, highest = start - _REACH, start + _REACH
+    lowest, highest = -_REACH, _REACH
 
     async def passing(field: Sequence[str], rung: int) -> list[str]:
         """Those that pass, with the most room to spare first."""
@@ -53,7 +51,7 @@ async def find_knee(run: Run, policies: Sequence[str], guess: float = 1.0) -> Kn
 
     # One policy finds the neighbourhood cheaply. The whole field runs only if it finds nothing.
     leader, rivals = policies[0], list(policies[1:])
-    rung, failed = start, None
+    rung, failed = 0, None
     while rung >= lowest and not await passing([leader], rung):
         rung, failed = rung - _RUNGS_PER_DOUBLING, rung
     rung = await climb(leader, rung, failed, _RUNGS_PER_DOUBLING) if rung >= lowest else lowest - 1

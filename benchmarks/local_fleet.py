@@ -15,6 +15,7 @@ import psutil
 
 # -P keeps the working folder off the import path, as the installed command does.
 WARMROUTE = (sys.executable, "-P", "-m", "warmroute.cluster")
+_OUTPUT_WAIT_S = 300
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class LocalFleet:
         """All that the command has printed so far."""
         return self.output_path.read_text(errors="replace")
 
-    def wait_for_output(self, text: str, timeout_s: float = 300) -> None:
-        deadline_s = time.monotonic() + timeout_s
+    def wait_for_output(self, text: str) -> None:
+        deadline_s = time.monotonic() + _OUTPUT_WAIT_S
         while True:
             over = self.process.poll() is not None or time.monotonic() > deadline_s
             if text in self.output():

@@ -20,6 +20,7 @@ PROGRAMS = {
     "smg": ("launch", "--backend", "vllm", "--disable-tokenizer-autoload", "--log-level", "warn"),
     "vllm-router": ("--log-level", "warning"),
 }
+_START_S = 120
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,9 @@ class Peer:
 
 
 @contextmanager
-def peer_program(
-    program: str, engine_urls: Sequence[str], *arguments: str, env: Path = PEERS_ENV
-) -> Iterator[Peer]:
+def peer_program(program: str, engine_urls: Sequence[str], *arguments: str) -> Iterator[Peer]:
     """Run one of PROGRAMS over the engines, with more `arguments` such as its `--policy`."""
-    executable = env / "bin" / program
+    executable = PEERS_ENV / "bin" / program
     if not executable.exists():
         raise FileNotFoundError(f"{executable} is missing. `make .venv-peers/.peers` installs it.")
     port = free_port()
@@ -55,9 +54,9 @@ def peer_program(
             process.wait()
 
 
-def becomes_ready(url: str, process: subprocess.Popen[bytes], timeout_s: float = 120) -> bool:
+def becomes_ready(url: str, process: subprocess.Popen[bytes]) -> bool:
     """Whether `url` answers 200 before the process ends or the time is up."""
-    deadline_s = time.monotonic() + timeout_s
+    deadline_s = time.monotonic() + _START_S
     while process.poll() is None and time.monotonic() < deadline_s:
         with suppress(OSError), build_opener(ProxyHandler({})).open(url, timeout=5):
             return True

@@ -32,8 +32,7 @@ class Setup:
 
 
 class Runner:
-    def __init__(self, setup: Setup, pool: Executor) -> None:
-        self._setup = setup
+    def __init__(self, pool: Executor) -> None:
         self._pool = pool
         self._summaries: dict[tuple[str, float], Summary] = {}
         self.runs = 0
@@ -61,7 +60,7 @@ async def open_runner(setup: Setup, progress: Progress) -> AsyncIterator[Runner]
     context = multiprocessing.get_context("spawn")
     ended, stop = context.Value("q", 0), context.Event()
     pool = ProcessPoolExecutor(None, context, _adopt, (_Shared(setup, ended, stop),))
-    runner = Runner(setup, pool)
+    runner = Runner(pool)
     bar = progress.add_task("Simulating", total=None)
 
     async def show_progress() -> None:

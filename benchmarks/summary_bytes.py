@@ -15,7 +15,7 @@ import struct
 import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from pathlib import Path
 from threading import Barrier
 from time import monotonic
@@ -25,6 +25,8 @@ import aiohttp
 import click
 import uvloop
 
+from warmroute.benchmarks import MODEL
+from warmroute.benchmarks.faults.cable import Cable
 from warmroute.benchmarks.local_fleet import WARMROUTE, free_port
 from warmroute.router.app import Router, RouterSettings
 from warmroute.router.prompt import Tokenizer
@@ -33,7 +35,6 @@ from warmroute.workers.agent import run_agents
 from warmroute.workers.engine.profile import DEFAULT_PROFILE, PROFILES
 from warmroute.workers.engine.server import BuiltinSettings, run_builtin
 
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROFILE = PROFILES[DEFAULT_PROFILE]
 _PROMPT_TOKENS = 4096
 _CLIENTS_PER_WORKER = 4
@@ -43,34 +44,26 @@ _HEADER_BYTES = 52
 _TCP_INFO = struct.Struct("120x QQII")
 
 
-class _Meter:
+class _Meter(Cable):
     """A proxy in front of the other region."""
 
     def __init__(self, port: int) -> None:
-        self._port = port
-        self.sockets: list[socket.socket] = []
+        super().__init__(port)
+        self._sockets: list[socket.socket] = []
 
-    async def join(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError, asyncio.CancelledError):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._port)
-            # A copy can still be asked after the connection has closed.
-            self.sockets.append(far_writer.get_extra_info("socket").dup())
-            await asyncio.gather(_pump(reader, far_writer), _pump(far_reader, writer))
-        writer.close()
+    async def _dial(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        reader, writer = await super()._dial()
+        # A copy can still be asked after the connection has closed.
+        self._sockets.append(writer.get_extra_info("socket").dup())
+        return reader, writer
 
     def wire_bytes(self) -> int:
         total = 0
-        for each in self.sockets:
+        for each in self._sockets:
             info = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
             sent, received, *segments = _TCP_INFO.unpack(info)
             total += sent + received + _HEADER_BYTES * sum(segments)
         return total
-
-
-async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    while data := await reader.read(1 << 16):
-        writer.write(data)
-    writer.close()
 
 
 async def _region(
@@ -84,18 +77,17 @@ async def _region(
         nonlocal prefilled_tokens
         while True:
             prompt = [*random.choices(range(100, 40_000), k=16), *range(16, _PROMPT_TOKENS)]
-            body = {"model": _MODEL, "prompt": prompt, "max_tokens": 1}
+            body = {"model": MODEL, "prompt": prompt, "max_tokens": 1}
             async with session.post(f"{url}/v1/completions", json=body, raise_for_status=True):
                 prefilled_tokens += _PROMPT_TOKENS
 
     async with AsyncExitStack() as stack:
-        proxy = await asyncio.start_server(meter.join, "127.0.0.1", 0)
-        address = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+        stack.callback((await meter.listen()).close)
         files = [(folder / f).read_bytes() for f in ("authority.pem", f"{name}.pem", f"{name}.key")]
-        settings = RegionsSettings(f"127.0.0.1:{ports[name]}", {other: [address]}, *files)
-        tokenizer, urls, agents = Tokenizer.load(_MODEL, None), [], []
+        settings = RegionsSettings(f"127.0.0.1:{ports[name]}", {other: [meter.address]}, *files)
+        tokenizer, urls, agents = Tokenizer.load(MODEL, None), [], []
         for number in range(workers):
-            engine = run_builtin(BuiltinSettings("sim", _MODEL, profile=_PROFILE), tokenizer)
+            engine = run_builtin(BuiltinSettings("sim", MODEL, profile=_PROFILE), tokenizer)
             urls.append(await stack.enter_async_context(engine))
             agents += await stack.enter_async_context(run_agents(f"w{number}", urls[-1]))
         router = Router(RouterSettings(region=name, regions=settings))
@@ -131,10 +123,8 @@ def _run(*arguments: Any) -> tuple[float, float, float]:
 @click.option("--workers", type=click.IntRange(1), default=8, show_default=True, help="In each.")
 @click.option("--seconds", type=click.IntRange(1), default=20, show_default=True)
 def main(workers: int, seconds: int) -> None:
-    ports, context = (
-        {"east": free_port(), "west": free_port()},
-        multiprocessing.get_context("spawn"),
-    )
+    ports = {"east": free_port(), "west": free_port()}
+    context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as folder,
         context.Manager() as manager,

@@ -4,68 +4,44 @@ With no URL, it starts a router over two torch workers, and measures through tha
 """
 
 import asyncio
-import json
 import random
 import statistics
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import aiohttp
 import click
 
+from warmroute.benchmarks.endpoint import Endpoint, open_endpoint
 from warmroute.benchmarks.local_fleet import local_fleet
-
-# Each is one token in common vocabularies.
-_WORDS = "time year people way day man thing life world school state family group country".split()  # noqa: SIM905
+from warmroute.benchmarks.prompts import WORDS
+from warmroute.benchmarks.scale import TIMEOUT_S
+from warmroute.benchmarks.workload import BenchError
 
 
 @dataclass(frozen=True)
 class Sample:
     ttft_s: float
-    prompt_tokens: int
-    # None if the server does not say.
+    # None where the server does not say.
+    prompt_tokens: int | None
     cached_tokens: int | None
 
 
-async def _ask(session: aiohttp.ClientSession, model: str, prefix: str, question: str) -> Sample:
-    body = {
-        "model": model,
-        "messages": [
-            {"role": "system", "content": prefix},
-            {"role": "user", "content": question},
-        ],
-        "max_tokens": 1,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    started_s = time.perf_counter()
-    async with session.post("v1/chat/completions", json=body) as reply:
-        if not reply.ok:
-            raise click.ClickException(f"The server answered {reply.status}: {await reply.text()}")
-        chunks = [
-            (time.perf_counter() - started_s, json.loads(line.removeprefix(b"data:")))
-            async for line in reply.content
-            if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]")
-        ]
-    if not chunks or not (usage := chunks[-1][1].get("usage")):
-        raise click.ClickException("The stream ended without its usage")
-    details = usage.get("prompt_tokens_details") or {}
-    return Sample(chunks[0][0], usage["prompt_tokens"], details.get("cached_tokens"))
+async def _ask(endpoint: Endpoint, prefix: str, question: str) -> Sample:
+    sent_s = time.monotonic()
+    answer = await endpoint.ask([prefix, "Noted.", question], 1, TIMEOUT_S)
+    return Sample(answer.first_token_at_s - sent_s, answer.prompt_tokens, answer.cached_tokens)
 
 
 async def measure(url: str, prefix_tokens: int, rounds: int) -> dict[str, list[Sample]]:
     """Each round asks two different questions after a prefix that the server has never seen."""
     samples: dict[str, list[Sample]] = {"cold": [], "warm": []}
-    async with aiohttp.ClientSession(url.rstrip("/").removesuffix("/v1") + "/") as session:
-        async with session.get("v1/models", raise_for_status=True) as reply:
-            model = (await reply.json())["data"][0]["id"]
-        # Connections and lazy loading are not the cache's doing.
-        await _ask(session, model, "Be brief.", "Hello")
+    # Its trial request pays for connections and lazy loading, which are not the cache's doing.
+    async with open_endpoint(url) as endpoint:
         for _ in range(rounds):
-            prefix = " ".join(random.choices(_WORDS, k=prefix_tokens))
-            samples["cold"].append(await _ask(session, model, prefix, "Which word comes first?"))
-            samples["warm"].append(await _ask(session, model, prefix, "Name the last word."))
+            prefix = "".join(random.choices(WORDS, k=prefix_tokens))
+            samples["cold"].append(await _ask(endpoint, prefix, "Which word comes first?"))
+            samples["warm"].append(await _ask(endpoint, prefix, "Name the last word."))
     return samples
 
 
@@ -78,8 +54,8 @@ def main(url: str | None, prefix_tokens: int, rounds: int) -> None:
         url = url or stack.enter_context(local_fleet("--engine", "torch")).url
         try:
             samples = asyncio.run(measure(url, prefix_tokens, rounds))
-        except (aiohttp.ClientError, ValueError) as error:
-            raise click.ClickException(f"Cannot measure {url}: {error}") from error
+        except BenchError as error:
+            raise click.ClickException(str(error)) from error
     medians_s = {}
     for name, runs in samples.items():
         times_s = [run.ttft_s for run in runs]

@@ -45,7 +45,7 @@ def main() -> None:
     metavar="URL",
     help="Route to a vLLM that is already running, and launch none. Repeat for each engine.",
 )
-def up(config_path: Path | None, attach: tuple[str, ...], **options: Any) -> None:
+def up(config_path: Path | None, attach: tuple[str, ...], **flags: Any) -> None:
     """Run a router and its workers on this machine, until Ctrl-C.
 
     Flags override CONFIG.yaml.
@@ -54,9 +54,7 @@ def up(config_path: Path | None, attach: tuple[str, ...], **options: Any) -> Non
     from warmroute.cluster.local_ray import ray_environment
     from warmroute.cluster.supervisor import supervise
 
-    options["attach"] = list(attach) or None
-    flags = {key: value for key, value in options.items() if value is not None}
-    config = load_config(config_path, flags)
+    config = load_config(config_path, flags | {"attach": list(attach) or None})
     raise SystemExit(supervise("warmroute.cluster.driver", config, ray_environment(config)))
 
 

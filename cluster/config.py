@@ -18,6 +18,7 @@ from pydantic import (
 from warmroute.cluster import DEFAULT_PORT, machine, router_url
 from warmroute.cluster.config_fields import (
     KeyProblem,
+    Name,
     Rate,
     Secret,
     Section,
@@ -80,8 +81,7 @@ class TenantConfig(Section):
 
 
 class Config(Section):
-    # It goes into a reply header.
-    region: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")] = "local"
+    region: Name = "local"
     regions: RegionsConfig | None = None
     host: Annotated[str, AfterValidator(ip_address)] = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = DEFAULT_PORT

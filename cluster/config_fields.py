@@ -22,6 +22,9 @@ from pydantic import (
 
 from warmroute.cluster.data_folder import MIN_SECRET_CHARACTERS
 
+# A region's or a group's. It goes into reply headers and the names of files.
+NAME = r"[A-Za-z0-9._-]{1,64}"
+
 
 class KeyProblem(ValueError):
     """A problem that belongs to one key below the section being checked."""
@@ -91,7 +94,12 @@ def _secret(written: str) -> SecretStr:
     return SecretStr(text)
 
 
+def revealed(secret: SecretStr | None) -> str | None:
+    return secret.get_secret_value() if secret else None
+
+
 Text = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 Secret = Annotated[SecretStr, AfterValidator(lambda hidden: _secret(hidden.get_secret_value()))]
 Rate = Annotated[int, Field(gt=0, le=10**15)]
 Size = Annotated[ByteSize, Field(gt=0)]

@@ -21,7 +21,8 @@ _CLUSTER_DEFAULTS = {"host": "0.0.0.0", "port": 8080}
 
 
 def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
-    """`flags` holds the command's options that were given, under their keys' names."""
+    """`flags` holds the command's options under their keys' names, with None for those left out."""
+    flags = {key: value for key, value in flags.items() if value is not None}
     file = YamlFile.read(path) if path else None
     data = {} if file is None or file.data is None else file.data
     if isinstance(data, dict):

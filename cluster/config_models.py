@@ -22,6 +22,7 @@ from pydantic import (
 from warmroute.cluster import DEFAULT_MODEL, machine
 from warmroute.cluster.config_fields import (
     KeyProblem,
+    Name,
     Section,
     Text,
     Url,
@@ -63,6 +64,11 @@ _VLLM_OPTION_KEYS = {
     "--uds": "port",
     "--api-key": "tenants",
 }
+
+
+def vllm_option(argument: str) -> str:
+    """In one spelling, and without its value."""
+    return argument.partition("=")[0].replace("_", "-")
 
 
 def _as_arguments(value: Any) -> Any:
@@ -140,7 +146,7 @@ class ModelConfig(Section):
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] = 0
     # Set to scale by queue time, with `workers` as the least.
     max_workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
-    group: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")] | None = None
+    group: Name | None = None
     gpus: Annotated[int, Field(ge=0)] = 0
     # These two choose among a Ray cluster's nodes.
     accelerator: Text | None = None
@@ -155,19 +161,16 @@ class ModelConfig(Section):
     kv_transfer: bool = False
     vllm_args: Annotated[list[str], BeforeValidator(_as_arguments)] = Field(default_factory=list)
     profile: Annotated[Profile, BeforeValidator(_profile)] = PROFILES[DEFAULT_PROFILE]
-    attach: Annotated[
-        list[Url],
-        BeforeValidator(as_list),
-        Field(min_length=1),
-    ] = Field(default_factory=list)
+    attach: Annotated[list[Url], BeforeValidator(as_list), Field(min_length=1)] = Field(
+        default_factory=list
+    )
     api_key: EngineKey | None = None
 
     @field_validator("vllm_args")
     @classmethod
     def _no_option_with_a_key(cls, arguments: list[str]) -> list[str]:
         for index, argument in enumerate(arguments):
-            option = argument.partition("=")[0].replace("_", "-")
-            if key := _VLLM_OPTION_KEYS.get(option):
+            if key := _VLLM_OPTION_KEYS.get(option := vllm_option(argument)):
                 raise KeyProblem(f"warmroute sets {option} itself; see the key `{key}`", index)
         return arguments
 
@@ -194,7 +197,8 @@ class ModelConfig(Section):
         self.engine = self.engine or machine.default_engine()
         for key in given:
             if (owner := ENGINE_KEYS.get(key, self.engine)) != self.engine:
-                raise KeyProblem(f"applies to the {owner} engine, not to {self.engine}", key)
+                why = "" if "engine" in given else ", which is this machine's default `engine`"
+                raise KeyProblem(f"applies to the {owner} engine, not to {self.engine}{why}", key)
         if self.engine == "vllm" and "gpus" not in given and machine.gpu_count():
             self.gpus = self.tensor_parallel
         if 0 < self.gpus < self.tensor_parallel:

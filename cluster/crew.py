@@ -16,6 +16,7 @@ from ray import serve
 
 from warmroute.cluster import ray_internals
 from warmroute.cluster.blueprint import Blueprint
+from warmroute.cluster.config_fields import revealed
 from warmroute.cluster.config_models import ModelConfig
 from warmroute.cluster.deployments import start_failure, worker_application
 from warmroute.cluster.engines import Plan
@@ -78,7 +79,7 @@ class Crew:
     def _settings(self, entry: ModelConfig, without: set[str]) -> list[Any]:
         # Without the defaults, a release that adds a key leaves the workers as they are.
         settings = entry.model_dump(mode="json", exclude=without, exclude_defaults=True)
-        return [settings, entry.api_key and entry.api_key.get_secret_value()]
+        return [settings, revealed(entry.api_key)]
 
     def _fingerprint(self, entry: ModelConfig) -> str:
         return self._digest(self._settings(entry, {"workers", "max_workers"}))

@@ -22,6 +22,7 @@ from warmroute.cluster import ADMIN_KEY_VARIABLE, DEFAULT_PORT, preflight
 from warmroute.cluster.blueprint import Blueprint
 from warmroute.cluster.client import get_json
 from warmroute.cluster.config import Config
+from warmroute.cluster.config_fields import revealed
 from warmroute.cluster.data_folder import kept_secret
 from warmroute.cluster.deployments import APPLICATION, start_failure, worker_application
 from warmroute.cluster.errors import UserError
@@ -36,7 +37,7 @@ _PROGRESS_EVERY_S = 10
 class Driver:
     def __init__(self, config: Config, folder: Path) -> None:
         self._config = config
-        self._admin_key = config.admin_key.get_secret_value() if config.admin_key else None
+        self._admin_key = revealed(config.admin_key)
         self._folder = folder
         self._log_folder = folder / "logs"
         self._log_folder.mkdir()

@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
 
+from warmroute.cluster.config_fields import revealed
 from warmroute.cluster.config_models import ModelConfig
 from warmroute.cluster.member import Member
 from warmroute.protos.trust import Trust
@@ -55,7 +56,7 @@ async def run_worker(plan: Plan, host: str) -> AsyncIterator[Worker]:
     ended: Ended = asyncio.Future
     async with AsyncExitStack() as stack:
         if entry.attach:
-            (url,), key = entry.attach, entry.api_key.get_secret_value() if entry.api_key else ""
+            (url,), key = entry.attach, revealed(entry.api_key) or ""
         else:
             # Only routers learn it, from the agents.
             key = "" if ip_address(host).is_loopback else secrets.token_hex(24)

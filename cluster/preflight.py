@@ -8,7 +8,8 @@ from pathlib import Path
 from warmroute.cluster import machine
 from warmroute.cluster.client import Refused, get_json
 from warmroute.cluster.config import Config
-from warmroute.cluster.config_models import ModelConfig
+from warmroute.cluster.config_fields import revealed
+from warmroute.cluster.config_models import ModelConfig, vllm_option
 from warmroute.cluster.errors import UserError
 from warmroute.router.store.errors import StoreDown, StoreRefused
 
@@ -78,10 +79,9 @@ def served_names(entry: ModelConfig) -> set[str]:
     if not entry.attach:
         return {entry.name}
     names = set()
-    api_key = entry.api_key.get_secret_value() if entry.api_key else None
     for url in entry.attach:
         try:
-            listed = get_json(f"{url}/v1/models", key=api_key)["data"]
+            listed = get_json(f"{url}/v1/models", key=revealed(entry.api_key))["data"]
             cards = [card for card in listed if not card["parent"]]
             known_as = [card[key] for card in cards for key in ("id", "root")]
             names.add(known_as[0])
@@ -105,7 +105,7 @@ def download(entry: ModelConfig, say: Callable[[str], None]) -> None:
         for adapter in entry.adapters.values():
             _fetch(adapter, _ADAPTER_FILES, "the weights", say)
         # `params.json` marks Mistral's layout, of which vLLM prefers other files.
-        options = {argument.partition("=")[0].replace("_", "-") for argument in entry.vllm_args}
+        options = set(map(vllm_option, entry.vllm_args))
         if options.intersection(_OWN_WEIGHTS_OPTIONS) or (folder / "params.json").exists():
             return
     if entry.engine != "sim":

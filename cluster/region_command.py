@@ -48,10 +48,10 @@ def demo(port: int) -> None:
 
 def write_certificates(folder: Path, names: tuple[str, ...], days: int) -> list[Path]:
     from warmroute.cluster import region_certificates as certificates
-    from warmroute.cluster.region_config import REGION_NAME
+    from warmroute.cluster.config_fields import NAME
 
     for name in names:
-        if not re.fullmatch(REGION_NAME, name) or name.lower() == AUTHORITY:
+        if not re.fullmatch(NAME, name) or name.lower() == AUTHORITY:
             raise UserError(f"{name} cannot be a region's name")
     own, key = folder / f"{AUTHORITY}.pem", folder / f"{AUTHORITY}.key"
     try:

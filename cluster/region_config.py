@@ -6,13 +6,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationInfo
 
-from warmroute.cluster.config_fields import KeyProblem, Section, Text, as_list, ip_address, path_of
+from warmroute.cluster.config_fields import (
+    NAME,
+    KeyProblem,
+    Section,
+    Text,
+    as_list,
+    ip_address,
+    path_of,
+)
+from warmroute.protos.addresses import host_port
 from warmroute.router.regions import RegionsSettings
 
 if TYPE_CHECKING:
     from warmroute.cluster.config import Config
 
-REGION_NAME = r"[A-Za-z0-9._-]{1,64}"
 _MAX_PEM_BYTES = 1 << 20
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+):([0-9]{1,5})")
 
@@ -30,8 +38,7 @@ def _address(written: Any) -> str:
 
 def _listen(written: Any) -> str:
     host, port = _split(written)
-    host = ip_address(host.strip("[]"))
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return host_port(ip_address(host.strip("[]")), port)
 
 
 def _pem(written: str, info: ValidationInfo) -> str:
@@ -104,7 +111,7 @@ def _check_section(config: "Config", section: RegionsConfig) -> None:
         raise KeyProblem(f"the port {config.port} is the clients'", "regions", "listen")
     spellings = {config.region.lower(): config.region}
     for name in section.addresses:
-        if not re.fullmatch(REGION_NAME, name):
+        if not re.fullmatch(NAME, name):
             message = "a region's name has up to 64 letters, digits, dots, dashes and underscores"
             raise KeyProblem(message, "regions", "addresses", name)
         if (other := spellings.setdefault(name.lower(), name)) != name:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from warmroute.cluster.config import Config
+from warmroute.cluster.config_fields import revealed
 from warmroute.cluster.region_config import regions_settings
 from warmroute.router.app import RouterSettings
 from warmroute.router.core.job import QueueLimits, Upkeep
@@ -26,7 +27,7 @@ def router_settings(config: Config, chat_templates: Mapping[str, str]) -> Router
 
 
 def tenants_settings(config: Config) -> TenantsSettings:
-    admin_key = config.admin_key.get_secret_value() if config.admin_key else None
+    admin_key = revealed(config.admin_key)
     if not config.tenants:
         return TenantsSettings(admin_key=admin_key, region=config.region)
     assert config.secret, "the driver fills it in"

@@ -32,7 +32,7 @@ def worker(
     name: str | None,
     host: str | None,
     port: int | None,
-    **options: Any,
+    **flags: Any,
 ) -> None:
     """Run one worker outside Ray, and have a running fleet route to it.
 
@@ -41,5 +41,4 @@ def worker(
     """
     from warmroute.cluster.worker_host import host_worker
 
-    flags = {key: value for key, value in options.items() if value is not None}
     host_worker(config_path, flags, router, name, host, port or 0)

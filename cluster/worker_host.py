@@ -18,7 +18,7 @@ import msgspec
 import uvloop
 
 from warmroute.cluster import SECRET_VARIABLE, logs, machine, preflight
-from warmroute.cluster.config_fields import base_url, ip_address
+from warmroute.cluster.config_fields import base_url, ip_address, revealed
 from warmroute.cluster.config_loader import load_config
 from warmroute.cluster.engines import Plan, Worker, run_worker
 from warmroute.cluster.errors import UserError
@@ -46,7 +46,7 @@ def host_worker(
     if len(found := groups(config)) != 1:
         raise UserError(f"{config_path} names {len(found)} models or engines; a worker has one")
     ((group, entry),) = found.items()
-    secret = config.secret.get_secret_value() if config.secret else os.getenv(SECRET_VARIABLE, "")
+    secret = revealed(config.secret) or os.getenv(SECRET_VARIABLE, "")
     if not secret.strip():
         raise UserError(f"set {SECRET_VARIABLE} to the `secret` in the fleet's configuration")
     name = name or (group if entry.attach else socket.gethostname())

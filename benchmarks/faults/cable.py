@@ -17,10 +17,13 @@ class Cable:
         self.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
         return server
 
+    async def _dial(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        return await asyncio.open_connection("127.0.0.1", self._to_port)
+
     async def _join(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, asyncio.CancelledError):
             await self.whole.wait()
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._to_port)
+            far_reader, far_writer = await self._dial()
             await asyncio.gather(self._pass(reader, far_writer), self._pass(far_reader, writer))
         writer.close()
 

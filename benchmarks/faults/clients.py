@@ -6,13 +6,13 @@ import random
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from itertools import count
 from time import monotonic
 from typing import Any, Literal
 
 import aiohttp
 
-from warmroute.benchmarks.faults.engine import CONFINED_WORD, MODEL
+from warmroute.benchmarks import MODEL
+from warmroute.benchmarks.faults.engine import CONFINED_WORD
 from warmroute.benchmarks.faults.stage import KEYS, Stage
 from warmroute.benchmarks.prompts import WORDS
 
@@ -110,7 +110,7 @@ def _turns(rng: random.Random, role: str) -> Iterator[tuple[int, dict[str, Any]]
     def words(number: int) -> str:
         return "".join(rng.choices(WORDS, k=number))
 
-    for _ in count():
+    while True:
         system = CONFINED_WORD * (role == "confined") + words(_SYSTEM_WORDS)
         messages = [{"role": "system", "content": system}]
         for turn in range(2 if role == "roaming" else rng.randint(_TURNS // 2, _TURNS)):

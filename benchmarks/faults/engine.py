@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import uvloop
 
+from warmroute.benchmarks import MODEL
 from warmroute.router.prompt import Tokenizer
 from warmroute.workers.engine.batcher import Step
 from warmroute.workers.engine.generation import Generation
@@ -21,7 +22,6 @@ from warmroute.workers.events import Event
 
 Mood = Literal["well", "stuck", "slow", "forgetful"]
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A prefill takes long enough to be worth a trip to another region, and caches turn over in a run.
 PROFILE = Profile(step_s=0.02, prefill_token_s=1.5e-4, cache_tokens=30_000, context_tokens=8192)
 # Only the prompts of the tenant that may not leave its region have this word.

@@ -9,8 +9,9 @@ from time import monotonic
 
 import aiohttp
 
+from warmroute.benchmarks import MODEL
 from warmroute.benchmarks.faults.clients import Call, keep_calling
-from warmroute.benchmarks.faults.engine import MODEL, PROFILE
+from warmroute.benchmarks.faults.engine import PROFILE
 from warmroute.benchmarks.faults.episodes import FAULTS, NEED_FAR, Episode
 from warmroute.benchmarks.faults.stage import HOME, NeverHappened, set_stage
 from warmroute.router.prompt import Tokenizer

@@ -232,6 +232,12 @@ def test_the_default_engine_suits_the_machine(monkeypatch, gpus, installed, coun
     assert (entry.engine, entry.workers, entry.gpus) == expected
 
 
+def test_a_key_of_another_engine_names_the_default_as_the_cause(load, gpus):
+    gpus(0)
+    with pytest.raises(UserError, match="not to torch, which is this machine's default `engine`"):
+        load("models:\n- gpus: 1")
+
+
 def test_models_share_the_spare_gpus(load, gpus):
     gpus(8)
     entries = ["name: a, workers: 2", "name: b, tensor_parallel: 2", "name: c"]

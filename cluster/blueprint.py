@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from warmroute.cluster.config import Config
+from warmroute.cluster.sealed import Sealed
 
 # How long a replica that is being stopped may take over its drain, before Serve kills it.
 _MAX_DRAIN_S = 1800
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class Blueprint(Sealed):
     config: Config
     chat_templates: Mapping[str, str]
     # Set by `warmroute up`, whose Ray is one machine's. On a cluster, Ray keeps the logs.

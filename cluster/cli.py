@@ -55,7 +55,7 @@ def up(config_path: Path | None, attach: tuple[str, ...], **flags: Any) -> None:
     from warmroute.cluster.supervisor import supervise
 
     config = load_config(config_path, flags | {"attach": list(attach) or None})
-    raise SystemExit(supervise("warmroute.cluster.driver", config, ray_environment(config)))
+    raise SystemExit(supervise("warmroute.cluster.driver", config, ray_environment()))
 
 
 @admin_command

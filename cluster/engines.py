@@ -12,6 +12,7 @@ from ipaddress import ip_address
 from warmroute.cluster.config_fields import revealed
 from warmroute.cluster.config_models import ModelConfig
 from warmroute.cluster.member import Member
+from warmroute.cluster.sealed import Sealed
 from warmroute.protos.trust import Trust
 from warmroute.workers.agent import Agent, run_agents
 from warmroute.workers.launcher import VllmSettings, run_vllm
@@ -25,7 +26,7 @@ Ended = Callable[[], Awaitable[str]]
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Sealed):
     name: str
     # With at most one URL in `attach`.
     entry: ModelConfig

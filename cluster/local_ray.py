@@ -13,6 +13,7 @@ import psutil
 from warmroute.cluster import ray_internals
 from warmroute.cluster.config import Config
 from warmroute.cluster.errors import UserError
+from warmroute.cluster.sealed import sealing_environment
 
 # The least that Ray accepts. Nothing of ours passes through its object store.
 _OBJECT_STORE_BYTES = 80 << 20
@@ -33,7 +34,7 @@ _QUIET = {
 }
 
 
-def ray_environment(config: Config) -> dict[str, str]:
+def ray_environment() -> dict[str, str]:
     """The environment for the process that calls `start_ray`. Ray reads it on import."""
     # The user's own settings are meant for another Ray.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
@@ -41,6 +42,7 @@ def ray_environment(config: Config) -> dict[str, str]:
         environment[key] = os.path.abspath(os.path.expanduser(environment[key]))
     return environment | {
         **_QUIET,
+        **sealing_environment(),
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
         # Otherwise Ray finds its own address by routing to a public DNS server.

@@ -127,7 +127,7 @@ def test_a_fleet_with_keys_serves_reports_and_logs_none_of_them(tmp_path):
 
         assert b"Set WARMROUTE_ADMIN_KEY" in status(WARMROUTE_ADMIN_KEY=KEY).stderr
         assert b": ready" in status(WARMROUTE_ADMIN_KEY=ADMIN_KEY).stdout
-        # Ray's logs are in there too.
+        # Ray's logs and its head's state are in there too.
         files = [path for path in log_folder(fleet.output()).parent.rglob("*") if path.is_file()]
         assert not [path for path in files if MARK.encode() in path.read_bytes()]
         assert MARK not in fleet.output()

@@ -18,11 +18,18 @@ ASSUMED_OUTPUT_TOKENS = 256
 _Token = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 
 
+class _Limits(msgspec.Struct):
+    """Each API's name for the longest output, in order of preference."""
+
+    max_completion_tokens: TokenCount | None = None
+    max_tokens: TokenCount | None = None
+    max_output_tokens: TokenCount | None = None
+    maxOutputTokens: TokenCount | None = None
+
+
 class _Body(msgspec.Struct):
     messages: list[Row] | None = None
     prompt: str | list[str | _Token | list[_Token]] | None = None
-    max_completion_tokens: TokenCount | None = None
-    max_tokens: TokenCount | None = None
     cache_salt: str | None = None
 
 
@@ -52,7 +59,7 @@ class LogReader:
             )
         body = msgspec.convert(entry.body, _Body, strict=False)
         arrival_s = self._arrival_s(entry)
-        output_tokens = self._output_tokens(entry, body)
+        output_tokens = self._output_tokens(entry)
         seed = digest.seed(entry.model, salt=body.cache_salt)
         for tokens in self._prompts(body, entry.body):
             if not tokens:
@@ -91,15 +98,18 @@ class LogReader:
         self.notes[f"Tokens are estimated at 4 bytes each; {advice}."] = None
         return array(digest.TOKEN_TYPECODE, data + bytes(-len(data) % 4))
 
-    def _output_tokens(self, entry: Entry, body: _Body) -> int:
+    def _output_tokens(self, entry: Entry) -> int:
         if entry.usage.output_tokens is not None:
             tokens: int = msgspec.convert(entry.usage.output_tokens, TokenCount)
             return max(1, tokens)
         self.notes[
-            "Where no usage is logged, output is taken to be `max_tokens`, "
+            "Where no usage is logged, output is taken to be the request's limit, "
             f"or else {ASSUMED_OUTPUT_TOKENS} tokens."
         ] = None
-        return body.max_completion_tokens or body.max_tokens or ASSUMED_OUTPUT_TOKENS
+        body = entry.body
+        settings = body.get("generationConfig") or body.get("generation_config") or body
+        limits = msgspec.structs.astuple(msgspec.convert(settings, _Limits, strict=False))
+        return next(filter(None, limits), ASSUMED_OUTPUT_TOKENS)
 
     def _arrival_s(self, entry: Entry) -> float:
         if self._timed is None:

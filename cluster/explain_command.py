@@ -52,7 +52,7 @@ def explain(
     skip_bad_lines: bool,
     as_json: bool,
 ) -> None:
-    """Say why logged requests missed the cache, what that cost, and what to change.
+    """Say why logged requests missed the cache, and what to change.
 
     LOG has one OpenAI, Anthropic or Gemini request a line, and may be gzipped; - is standard
     input. Give two files of one request each to compare them. Nothing leaves this machine.

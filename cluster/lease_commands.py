@@ -88,9 +88,9 @@ def prewarm(
     model: str | None,
     api: str | None,
 ) -> None:
-    """Compute and lease the prompts of the requests in FILE, which is JSON or JSON Lines.
+    """Compute the prompts in FILE, and keep them cached.
 
-    Exits with status 1 unless every one is leased.
+    FILE holds requests, as JSON or JSON Lines. Exits with status 1 unless every one is leased.
     """
     bodies = read_bodies(path)
     models = [model] if model else [each["name"] for each in admin.status()["models"]]
@@ -118,7 +118,7 @@ def prewarm(
 @click.option("--end", "to_end", metavar="ID", multiple=True, help="End this lease. Repeatable.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 def leases(admin: Admin, to_end: tuple[str, ...], as_json: bool) -> None:
-    """List the prefixes that the fleet has promised to keep, or end some of those promises."""
+    """List or end the fleet's promises to keep prefixes cached."""
     from warmroute.cluster.tables import plain_console, table
 
     for lease_id in to_end:

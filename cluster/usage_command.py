@@ -63,7 +63,7 @@ def usage(
     as_csv: bool,
     **wanted: str | None,
 ) -> None:
-    """Show tokens, GPU time saved and charges, for each tenant and model."""
+    """Show tokens, GPU time saved and charges by tenant and model."""
     from warmroute.cluster import tables
     from warmroute.cluster.price_file import read_overrides
     from warmroute.router.money.chargeback import COLUMNS, charged, total
@@ -86,10 +86,12 @@ def usage(
     elif as_csv:
         click.echo(tables.as_csv(COLUMNS, rows), nl=False)
     else:
-        _show(rows, total(rows), f"from {since or 'the first request'} until {until or 'now'}")
+        whose = "".join(f"of the {key} {name} " for key, name in wanted.items() if name is not None)
+        scope = f"{whose}from {since or 'the first request'} until {until or 'now'}"
+        _show(rows, total(rows), scope)
 
 
-def _show(rows: list[dict[str, Any]], total: dict[str, Any], period: str) -> None:
+def _show(rows: list[dict[str, Any]], total: dict[str, Any], scope: str) -> None:
     from warmroute.cluster.tables import as_money, plain_console, table
 
     def cells(row: dict[str, Any]) -> dict[str, str]:
@@ -110,10 +112,10 @@ def _show(rows: list[dict[str, Any]], total: dict[str, Any], period: str) -> Non
 
     console = plain_console()
     if not rows:
-        console.print(f"No usage {period}.")
+        console.print(f"No usage {scope}.")
         return
     lines = [*map(cells, rows), cells(total | {"tenant": "Total", "model": ""})]
-    console.print(f"Usage {period}")
+    console.print(f"Usage {scope}")
     console.print(table(lines, list(lines[0])[2:]))
     if any(row["charge"] is None for row in rows):
         console.print("To charge for a model, give its `input` price with --price or --prices.")

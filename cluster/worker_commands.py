@@ -71,10 +71,10 @@ def _await_new(admin: Admin, names: Collection[str], old_urls: Collection[str] =
 @admin_command
 @click.argument("worker")
 def drain(admin: Admin, worker: str) -> None:
-    """Hand WORKER's prefixes to the others, finish its requests, and send it no more.
+    """Take WORKER out of service, without failing a request.
 
-    The drain goes on if this command is interrupted. It lasts until `warmroute resume WORKER`, or
-    until the worker's engine restarts.
+    It hands its prefixes to the others and finishes its requests. The drain goes on if this command
+    is interrupted. It lasts until `warmroute resume WORKER`, or until the worker's engine restarts.
     """
     names = admin.call("POST", f"/admin/workers/{quote(worker, safe='')}/drain")["workers"]
 
@@ -97,9 +97,10 @@ def resume(admin: Admin, worker: str) -> None:
 @admin_command
 @click.argument("names", metavar="[WORKER]...", nargs=-1)
 def restart(admin: Admin, names: tuple[str, ...]) -> None:
-    """Replace launched workers one by one: drain it, start another, wait until that is warm.
+    """Replace launched workers one by one.
 
-    With no WORKER, all are replaced. It stops at the first that does not start.
+    Each is drained, and its successor is warm before the next one's turn. With no WORKER, all are
+    replaced. It stops at the first that does not start.
     """
     launched = [each["name"] for each in admin.call("GET", "/admin/launched")["launched"]]
     if not launched:

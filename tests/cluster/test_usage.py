@@ -60,6 +60,7 @@ async def test_names_stay_text(counted):
 
 
 async def test_a_period_and_a_tenant_narrow_the_report(counted):
+    assert "No usage of the model bg from" in await usage(counted, "--model", "bg")
     assert "No usage" in await usage(counted, "--since", "2001-01", "--until", "2001-02-01T09:00")
     assert "=1+1" not in await usage(counted, "--tenant", "shop")
     assert "is not like" in await usage(counted, "--since", "01/02/2027", code=2)

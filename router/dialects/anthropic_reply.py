@@ -8,6 +8,7 @@ from msgspec.json import encode
 
 from warmroute.router.dialects import Usage
 from warmroute.router.dialects.diagnostics import anthropic_miss_reason
+from warmroute.router.dialects.engine_reply import UNREADABLE
 from warmroute.router.dialects.openai_cache import LIFETIMES_S
 from warmroute.router.dialects.translator import Choice, ToolCall, Translator, whole_choice
 from warmroute.router.errors import ApiError
@@ -71,7 +72,7 @@ def _tool_use(call: ToolCall, arguments: object) -> dict[str, Any]:
 def _arguments(call: ToolCall) -> object:
     try:
         return _INPUT.decode(call.function.arguments or "")
-    except (msgspec.DecodeError, RecursionError):
+    except UNREADABLE:
         return {}  # The output was cut short, which the stop reason says.
 
 

@@ -54,7 +54,9 @@ class _Block(Struct, gc=False):
 
 class _Message(Struct, gc=False):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    # A system message may carry only settings.
+    content: str | list[_Block] | None = None
+    clear_at: Literal["next_user_message", "never"] | None = None
 
 
 class _Tool(Struct, gc=False):
@@ -139,8 +141,8 @@ def as_request(body: Body, body_bytes: int, keeps_late_system: bool) -> Request:
     tools = [chat.tool(tool, at) for at, tool in enumerate(body.tools or ())]
     try:
         chat.add("system", body.system or "")
-        for message in body.messages:
-            chat.add(message.role, message.content)
+        for message in _shown(body.messages):
+            chat.add(message.role, [] if message.content is None else message.content)
     except UnicodeDecodeError:
         raise ApiError(400, "A tool's `input` is not valid UTF-8.") from None
     chat.close(body.cache_control)
@@ -183,6 +185,20 @@ def as_request(body: Body, body_bytes: int, keeps_late_system: bool) -> Request:
         markers=markers,
         loose_max_tokens=body.max_tokens,
     )
+
+
+def _shown(messages: list[_Message]) -> list[_Message]:
+    """Without the system messages that were meant for an earlier turn alone."""
+    shown, is_past = [], False
+    for message in reversed(messages):
+        if message.role != "system":
+            if message.content is None:
+                raise ApiError(400, f"A message of role `{message.role}` needs `content`.")
+            is_past = is_past or message.role == "user"
+        elif is_past and message.clear_at == "next_user_message":
+            continue
+        shown.append(message)
+    return shown[::-1]
 
 
 def _tool_choice(choice: _ToolChoice) -> dict[str, Any]:

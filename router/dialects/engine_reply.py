@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -16,17 +16,22 @@ _DONE = b"[DONE]\n\n"
 _USAGE_KEY = b'"prompt_tokens"'
 # Nor this, with which a vLLM that is being stopped ends its replies as if they were whole.
 ABORT = b'"finish_reason":"abort"'
-_TOO_LONG = re.compile("maximum context length is|longer than the maximum model length")
+_TOO_LONG = re.compile(r"maximum context length (?:is|\()|longer than the maximum model length")
+# What a decoder raises. msgspec's own errors and those of Unicode are ValueErrors.
+UNREADABLE = (ValueError, RecursionError)
+
+# The scheduler learns from these and the store adds them up, so a wild one would outlast its reply.
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
 class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+    cached_tokens: _Count | None = None
+    reasoning_tokens: _Count | None = None
 
 
-class _Usage(msgspec.Struct):
-    prompt_tokens: int
-    completion_tokens: int | None = None
+class EngineUsage(msgspec.Struct):
+    prompt_tokens: _Count
+    completion_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
@@ -46,7 +51,7 @@ class EngineError(msgspec.Struct):
 
 class _Reply(msgspec.Struct):
     choices: tuple[msgspec.Raw, ...] = ()
-    usage: _Usage | None = None
+    usage: EngineUsage | None = None
     error: EngineError | None = None
 
 
@@ -58,17 +63,16 @@ _NO_DETAILS = _Details()
 def _parse(data: bytes) -> _Reply:
     try:
         return _REPLY.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except UNREADABLE:
         return _Reply()  # What the router cannot read is still the client's to judge.
 
 
-def _usage(usage: _Usage) -> Usage:
-    return Usage(
-        usage.prompt_tokens,
-        (usage.prompt_tokens_details or _NO_DETAILS).cached_tokens,
-        usage.completion_tokens or 0,
-        (usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
-    )
+def _usage(usage: EngineUsage) -> Usage:
+    prompt, output = usage.prompt_tokens, usage.completion_tokens or 0
+    cached = (usage.prompt_tokens_details or _NO_DETAILS).cached_tokens
+    reasoning = (usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0
+    # Dialects report differences of these.
+    return Usage(prompt, cached and min(cached, prompt), output, min(reasoning, output))
 
 
 def read_usage(body: bytes) -> Usage | None:
@@ -85,6 +89,10 @@ def aborted() -> ApiError:
     return ApiError(502, "The engine aborted the request.", code="worker_lost")
 
 
+def not_understood() -> ApiError:
+    return ApiError(502, "The engine's reply was not understood.")
+
+
 def read_event_error(event: bytes) -> ApiError | None:
     error = _parse(event.removeprefix(_DATA)).error
     return error.as_api_error() if error else None
@@ -92,13 +100,16 @@ def read_event_error(event: bytes) -> ApiError | None:
 
 def with_usage(body: bytes, usage: Usage) -> bytes:
     """An engine's reply or chunk that has usage, with the cache counts of `usage` in it."""
-    fields: dict[str, Any] = _FIELDS.decode(body)
-    fields["usage"] = counts = msgspec.json.decode(fields["usage"])
-    counts["prompt_tokens_details"] = (counts.get("prompt_tokens_details") or {}) | {
-        "cached_tokens": usage.cached_tokens,
-        "cache_write_tokens": sum(usage.written_tokens.values()),
-    }
-    return msgspec.json.encode(fields)
+    try:
+        fields: dict[str, Any] = _FIELDS.decode(body)
+        fields["usage"] = counts = msgspec.json.decode(fields["usage"])
+        counts["prompt_tokens_details"] = (counts.get("prompt_tokens_details") or {}) | {
+            "cached_tokens": usage.cached_tokens,
+            "cache_write_tokens": sum(usage.written_tokens.values()),
+        }
+        return msgspec.json.encode(fields)
+    except UNREADABLE:
+        return body
 
 
 class EventStream:

@@ -17,6 +17,7 @@ from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Fleet
 from warmroute.router.prompt.top_level import split_chat
 from warmroute.router.routes import Route, Visit
+from warmroute.router.tenants.media import may_name_media
 
 # These steer an engine's scheduler, cache events or transfers, so they are the router's to set.
 ENGINE_CONTROLS = frozenset(
@@ -84,14 +85,18 @@ def error_body(error: ApiError) -> bytes:
     return encode({"error": details})
 
 
-async def _generate(kind: Kind, visit: Visit) -> None:
+async def _read(kind: Kind | None, visit: Visit) -> tuple[Request, Relayed]:
     read = partial(read_request, kind, visit.body, visit.tenant.name)
-    # A batch of completions may hold more tokens than any context.
-    await visit.generate(*(await visit.parse(read) if kind == "chat" else read()))
+    # A batch may hold more tokens than any context, as long as it need not be parsed.
+    return await visit.parse(read) if kind == "chat" or may_name_media(visit.body) else read()
+
+
+async def _generate(kind: Kind, visit: Visit) -> None:
+    await visit.generate(*await _read(kind, visit))
 
 
 async def _relay(path: str, visit: Visit) -> None:
-    request, reply = read_request(None, visit.body)
+    request, reply = await _read(None, visit)
     if request.streams:
         raise ApiError(400, f"{path} does not stream.", field="stream")
     request.path = path

@@ -4,8 +4,7 @@ import msgspec
 from msgspec import Struct
 
 from warmroute.router.dialects import Reply
-from warmroute.router.dialects.engine_reply import EngineError
-from warmroute.router.errors import ApiError
+from warmroute.router.dialects.engine_reply import UNREADABLE, EngineError, not_understood
 
 
 class Function(Struct, gc=False):
@@ -41,14 +40,13 @@ class _Chunk(Struct, gc=False):
 
 
 _CHUNK = msgspec.json.Decoder(_Chunk)
-_UNREADABLE = "The engine's reply was not understood."
 
 
 def whole_choice(body: bytes) -> Choice:
     try:
         choice = _CHUNK.decode(body).choices[0]
-    except (ValueError, IndexError):
-        raise ApiError(502, _UNREADABLE) from None
+    except (*UNREADABLE, IndexError):
+        raise not_understood() from None
     choice.delta = choice.message or choice.delta
     return choice
 
@@ -65,8 +63,8 @@ class Translator(Reply):
                 continue
             try:
                 chunk = _CHUNK.decode(event[6:])
-            except ValueError:
-                self.failure = ApiError(502, _UNREADABLE)
+            except UNREADABLE:
+                self.failure = not_understood()
                 continue
             if chunk.choices:
                 said += self.translate(chunk.choices[0])

@@ -89,13 +89,20 @@ async def plan(
 ) -> Sequel:
     """`contexts` are the workers' lengths. With `heals`, a word that may be cut short is left for
     the engine to write again, since a model continues poorly from the middle of a token."""
+    try:
+        return await _plan(request, said, read, contexts, heals)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        # The first call passed them on unparsed, and an engine takes more than JSON's limits.
+        raise NoSequel("fields that the router cannot read") from None
+
+
+async def _plan(
+    request: Request, said: str, read: Read, contexts: Sequence[int], heals: bool
+) -> Sequel:
     kind, fields = request.kind or "chat", request.fields
     known = {name: decode(fields[name]) for name in Asked.__struct_fields__ if name in fields}
-    try:
-        asked = msgspec.convert(known, Asked, strict=False)
-    except msgspec.ValidationError:
-        raise NoSequel("options that the router cannot read") from None
-    if (asked.n or 1) > 1 or (kind == "completion" and _is_batch(decode(fields["prompt"]))):
+    asked = msgspec.convert(known, Asked, strict=False)
+    if (asked.n or 1) > 1 or (kind == "completion" and _is_batch(fields)):
         raise NoSequel("several choices")
     if not said:
         return Sequel(asked, replace(request, markers=()), await read(kind, fields))
@@ -128,7 +135,8 @@ async def plan(
     return sequel
 
 
-def _is_batch(prompt: Any) -> bool:
+def _is_batch(fields: Fields) -> bool:
+    prompt = decode(fields.get("prompt", b"null"))
     return isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
 
 

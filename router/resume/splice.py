@@ -3,14 +3,30 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from msgspec.json import decode, encode
+from msgspec import Struct
+from msgspec.json import Decoder, decode, encode
 
 from warmroute.router.dialects import Usage
-from warmroute.router.dialects.engine_reply import EventStream
+from warmroute.router.dialects.engine_reply import (
+    UNREADABLE,
+    EngineUsage,
+    EventStream,
+    not_understood,
+)
 from warmroute.router.resume.sequel import Sequel
-from warmroute.router.resume.transcript import Transcript
+from warmroute.router.resume.transcript import Choice, Transcript
 
 _DONE = b"data: [DONE]\n\n"
+
+
+class _Shape(Struct):
+    """What a chunk must be like to be rewritten."""
+
+    choices: list[Choice]
+    usage: EngineUsage | None = None
+
+
+_SHAPE = Decoder(_Shape)
 
 
 class Diverged(Exception):
@@ -51,8 +67,14 @@ class Splice:
         for event in self._stream.feed(data).split(b"\n\n")[:-1]:
             if self._ended:
                 break
-            is_chunk = event.startswith(b"data: {") and b'"choices"' in event
-            events += self._rewrite(decode(event[6:])) if is_chunk else event + b"\n\n"
+            if not (event.startswith(b"data: {") and b'"choices"' in event):
+                events += event + b"\n\n"
+                continue
+            try:
+                _SHAPE.decode(event[6:])
+                events += self._rewrite(decode(event[6:]))
+            except UNREADABLE:
+                raise not_understood() from None
         return events
 
     def ending(self, finish_reason: str | None, text: str = "", stop: str | None = None) -> bytes:

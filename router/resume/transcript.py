@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from warmroute.router.dialects.engine_reply import ABORT, aborted, read_event_error
+from warmroute.router.dialects.engine_reply import ABORT, UNREADABLE, aborted, read_event_error
 from warmroute.router.errors import ApiError
 
 # Most replies are shorter, and are never parsed.
@@ -25,7 +25,7 @@ class _Delta(Struct, gc=False):
     tool_calls: list[msgspec.Raw] | None = None
 
 
-class _Choice(Struct, gc=False):
+class Choice(Struct, gc=False):
     index: int = 0
     delta: _Delta | None = None
     text: str | None = None
@@ -33,7 +33,7 @@ class _Choice(Struct, gc=False):
 
 
 class _Chunk(Struct, gc=False):
-    choices: tuple[_Choice, ...] = ()
+    choices: tuple[Choice, ...] = ()
 
 
 _CHUNKS = msgspec.json.Decoder(list[_Chunk])
@@ -71,7 +71,7 @@ class Transcript:
         if not self.obstacle:
             try:
                 self._read(_PAYLOAD.findall(self._unparsed))
-            except (ValueError, RecursionError):
+            except UNREADABLE:
                 self.obstacle = "events that the router cannot read"
         self._unparsed.clear()
 

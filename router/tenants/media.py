@@ -23,12 +23,16 @@ _ESCAPED_LETTER = re.compile(rb"\\u00(?:75|69|64)")
 _ANY: Decoder[Any] = Decoder()
 
 
+def may_name_media(text: bytes) -> bool:
+    """Whether `with_own_media` would have to parse this JSON."""
+    # For so short a needle, `rfind` is more than twice as fast as `in`.
+    escapes = text.rfind(b"\\u00") >= 0
+    return text.rfind(b'"uuid"') >= 0 or bool(escapes and _ESCAPED_LETTER.search(text))
+
+
 def with_own_media(fields: Mapping[str, Raw], salt: str) -> Mapping[str, Raw]:
     for name in _FIELDS.intersection(fields):
-        text = bytes(fields[name])
-        # For so short a needle, `rfind` is more than twice as fast as `in`.
-        escapes = text.rfind(b"\\u00") >= 0
-        if text.rfind(b'"uuid"') >= 0 or (escapes and _ESCAPED_LETTER.search(text)):
+        if may_name_media(bytes(fields[name])):
             value = decode(_ANY, fields[name], name)
             _rename(value, salt.encode())
             fields = {**fields, name: Raw(encode(value))}

@@ -214,6 +214,7 @@ async def test_what_cannot_be_continued_ends_with_an_error_that_says_why(fleet):
         ({"response_format": {"type": "json_object"}}, texts("{"), "structured output"),
         ({"extra_body": {"include_reasoning": False}}, texts("a"), "hidden reasoning"),
         ({"tools": TOOLS}, texts("a"), "tools or media"),
+        ({"extra_body": {"min_tokens": "many"}}, texts("a"), "fields that the router cannot read"),
     ]
     for options, script, cause in cases:
         answer_next(workers, script)
@@ -221,6 +222,25 @@ async def test_what_cannot_be_continued_ends_with_an_error_that_says_why(fleet):
             await heard(fleet, **chat(max_tokens=30, **options))
     assert sum(len(worker.tap.requests) for worker in workers) == len(cases)
     await fleet.drained()
+
+
+async def test_a_sequel_that_cannot_be_read_is_given_to_another_worker(fleet):
+    workers = await add_workers(fleet, 3)
+    garbled = [b'data: {"choices":[7]}\n\n', DONE]
+    answer_next(workers, texts("A"), lambda _: garbled, texts(" cat.", finish="stop"))
+    assert (await heard(fleet, **chat(max_tokens=30)))[:2] == ("A cat.", "stop")
+
+
+async def test_a_completion_with_only_embeddings_cannot_be_continued(fleet):
+    async def renders_nothing(request):
+        return web.Response(status=404)
+
+    workers = await add_workers(fleet)
+    for worker in workers:
+        worker.tap.handlers[f"{COMPLETION}/render"] = renders_nothing
+    answer_next(workers, lambda _: [event({"choices": [{"text": "a"}]})])
+    with pytest.raises(openai.APIError, match="cannot be continued"):
+        await heard(fleet, model=MODEL, prompt=openai.omit, extra_body={"prompt_embeds": "AAAA"})
 
 
 async def test_a_whole_reply_that_its_engine_aborted_is_retried(fleet):

@@ -75,8 +75,8 @@ async def _generate(caches: NamedCaches, streams: bool, visit: Visit) -> None:
 
 async def _count(caches: NamedCaches, visit: Visit) -> None:
     fields = await visit.parse(lambda: top_level(visit.body))
-    if "generate_content_request" in fields:
-        fields = top_level(fields["generate_content_request"])
+    if wrapped := fields.get("generate_content_request"):
+        fields = await visit.parse(partial(top_level, wrapped))
     request, _ = await _read(caches, visit, fields, streams=False)
     counts = {"totalTokens": await visit.gateway.count(visit.tenant, request)}
     if cache_id := _cache_id(fields):

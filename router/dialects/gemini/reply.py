@@ -7,6 +7,7 @@ from msgspec.json import Decoder, encode
 
 from warmroute.router.asgi import JSON
 from warmroute.router.dialects import Usage
+from warmroute.router.dialects.engine_reply import UNREADABLE
 from warmroute.router.dialects.gemini.wire import Object, error_body
 from warmroute.router.dialects.translator import Choice, ToolCall, Translator, whole_choice
 from warmroute.router.errors import ApiError
@@ -83,7 +84,7 @@ class GeminiReply(Translator):
         for call in self._calls.values():
             try:
                 arguments = _ARGUMENTS.decode("".join(call.arguments).strip() or "{}")
-            except (ValueError, RecursionError):
+            except UNREADABLE:
                 reason = reason if reason == "MAX_TOKENS" else "MALFORMED_FUNCTION_CALL"
             else:
                 parts.append(

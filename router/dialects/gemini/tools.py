@@ -19,6 +19,12 @@ _COUNTS = {
 _MODES = {"MODE_UNSPECIFIED": None, "AUTO": None, "VALIDATED": None, "NONE": "none"}
 _TOOLS: Decoder[list[Object] | Object | None] = Decoder(list[Object] | Object | None)
 
+# Unlike `int` and `float`, these take no fraction for an integer, and nothing that is not finite.
+_NUMBERS: dict[str, Decoder[float]] = {
+    "integer": Decoder(int, strict=False),
+    "number": Decoder(float),
+}
+
 
 class _Declarations(Struct):
     function_declarations: list[Object] | Object | None = None
@@ -59,7 +65,8 @@ def _converted(schema: Object) -> Object:
         match key:
             case "properties":
                 order = schema.get("propertyOrdering") or schema.get("property_ordering") or ()
-                ordered = {name: None for name in order if name in value} | value
+                declared = value.keys()
+                ordered = {name: None for name in order if name in declared} | value
                 result[key] = {name: _converted(each) for name, each in ordered.items()}
             case "items":
                 result[key] = _converted(value)
@@ -75,13 +82,12 @@ def _converted(schema: Object) -> Object:
             case "type" | "nullable" | "propertyOrdering" | "property_ordering":
                 pass
             case _ if key in _COUNTS:
-                result[_COUNTS[key]] = int(value)
+                result[_COUNTS[key]] = _NUMBERS["integer"].decode(str(value))
             case _:
                 result[key] = value
     # Gemini's enums hold only strings, whatever the type.
-    if "enum" in result and result.get("type") in ("integer", "number"):
-        number = int if result["type"] == "integer" else float
-        result["enum"] = [number(each) for each in result["enum"]]
+    if "enum" in result and result.get("type") in _NUMBERS:
+        result["enum"] = [_NUMBERS[result["type"]].decode(str(each)) for each in result["enum"]]
     return {"anyOf": [result, {"type": "null"}]} if schema.get("nullable") else result
 
 

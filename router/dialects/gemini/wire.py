@@ -1,9 +1,9 @@
 """Google's conventions for JSON: two spellings of each key, durations, times and errors."""
 
-import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
+from string import ascii_uppercase
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,7 +23,7 @@ KEY_HEADER = b"x-goog-api-key"
 _TOP_LEVEL = Decoder(dict[str, msgspec.Raw])
 _OBJECT: Decoder[Object | None] = Decoder(Object | None)
 _ANY = Decoder()
-_CAPITAL = re.compile("[A-Z]")
+_CAPITALS = {ord(capital): "_" + capital.lower() for capital in ascii_uppercase}
 _LONGEST_KEY = 40
 _STATUS_NAMES = {
     401: "UNAUTHENTICATED",
@@ -38,7 +38,7 @@ _STATUS_NAMES = {
 
 @lru_cache(maxsize=512)
 def _snake(key: str) -> str:
-    return _CAPITAL.sub(lambda capital: "_" + capital[0].lower(), key)
+    return key.translate(_CAPITALS)
 
 
 def _snake_keys(value: Mapping[str, _T]) -> dict[str, _T]:

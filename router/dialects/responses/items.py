@@ -78,10 +78,12 @@ def as_messages(instructions: str | None, items: Iterable[Item]) -> list[Object]
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
             case "reasoning":
                 if text := _reasoning(item):
-                    message = _assistant(messages)
-                    message["reasoning"] = message.get("reasoning", "") + text
+                    _assistant(messages).setdefault("reasoning", []).append(text)
             case _:
                 raise _invalid(f"Items of type `{item.type}` are not served.")
+    for message in messages:
+        if "reasoning" in message:
+            message["reasoning"] = "".join(message["reasoning"])
     return messages
 
 

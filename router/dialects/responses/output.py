@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.json import Decoder
 
+from warmroute.router.dialects.engine_reply import UNREADABLE
 from warmroute.router.dialects.responses.tools import FREE_TEXT, Declared
 
 Object = dict[str, Any]
@@ -120,7 +121,7 @@ class CustomCall(FunctionCall):
 
     def item(self) -> Object:
         text = "".join(self.pieces)
-        with suppress(ValueError, KeyError):
+        with suppress(*UNREADABLE, KeyError):
             text = _FREE_TEXT.decode(text)[FREE_TEXT]
         return {"type": "custom_tool_call", "input": text, **self._fields()}
 

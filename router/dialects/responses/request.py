@@ -107,6 +107,9 @@ class Asked:
 
 
 def read_request(body: bytes) -> Asked:
+    # Parts of it are stored and sent back without being parsed.
+    if not _is_utf8(body):
+        raise ApiError(400, "The request body is not valid UTF-8.")
     fields = {name: raw for name, raw in decode(_TOP_LEVEL, body).items() if raw != _NULL}
     for name in fields.keys() & _NOT_SERVED:
         if bytes(fields[name]) not in _EMPTY:
@@ -125,12 +128,25 @@ def read_request(body: bytes) -> Asked:
     chat["reasoning_effort"] = settings.reasoning and settings.reasoning.effort
     chat["response_format"] = _response_format(settings.text.format if settings.text else None)
 
-    echo = _ECHO_DEFAULTS | {name: raw for name, raw in fields.items() if name in _ECHOED}
+    echo = _ECHO_DEFAULTS | {name: _one_line(fields[name]) for name in fields if name in _ECHOED}
     if options:
         shown = echo["prompt_cache_options"] = {"mode": options.mode, "ttl": options.ttl or "30m"}
         if options.comparison_response_id:
             shown["comparison_response_id"] = options.comparison_response_id
     return Asked(settings, fields.get("input", _NULL), chat, tools, echo, prewarms)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _one_line(value: Raw) -> Raw:
+    """A line break would end an event's data. In JSON, one can stand only between values."""
+    return Raw(bytes(value).replace(b"\n", b"").replace(b"\r", b""))
 
 
 def _response_format(wanted: _Format | None) -> Object | None:

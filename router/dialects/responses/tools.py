@@ -16,6 +16,8 @@ _FREE_TEXT_SCHEMA = {
     "required": [FREE_TEXT],
 }
 _NULL = Raw(b"null")
+# A namespace's name is repeated in that of each of its tools.
+MAX_NAMESPACE_CHARS = 256
 
 
 class _Format(Struct, gc=False):
@@ -88,6 +90,9 @@ def read_tools(
 def _flattened(tools: Sequence[Tool]) -> Iterator[tuple[Tool, Declared]]:
     for outer in tools:
         grouped = outer.type == "namespace"
+        if grouped and len(outer.name or "") > MAX_NAMESPACE_CHARS:
+            message = f"A namespace's `name` may have at most {MAX_NAMESPACE_CHARS} characters."
+            raise ApiError(400, message, field="tools")
         for tool in (outer.tools or ()) if grouped else (outer,):
             if tool.type not in ("function", "custom"):
                 message = f"The tool `{tool.type}` is not served: only `function` and `custom` are."

@@ -108,3 +108,20 @@ def test_cached_tokens_that_are_not_reported_are_unknown_and_not_zero():
 def test_a_reply_that_is_not_json_has_no_usage_and_a_plain_error():
     assert read_usage(b"<html>") is None
     assert read_error(502, b"<html>").message == "The engine answered 502."
+
+
+@pytest.mark.parametrize("count", [b"-1", b"2147483648", b"1" + b"0" * 400, b"[" * 2000])
+def test_a_wild_count_is_no_count(count):
+    assert read_usage(b'{"usage": {"prompt_tokens": 5, "completion_tokens": %b}}' % count) is None
+
+
+def test_no_part_of_a_count_is_more_than_the_whole():
+    body = b"""{"usage": {"prompt_tokens": 5, "prompt_tokens_details": {"cached_tokens": 9},
+        "completion_tokens": 2, "completion_tokens_details": {"reasoning_tokens": 3}}}"""
+    assert read_usage(body) == Usage(5, 5, 2, 2)
+
+
+def test_a_prompt_past_the_room_for_any_output_is_too_long():
+    message = b"Input length (12) exceeds model's maximum context length (9)."
+    error = read_error(400, b'{"error": {"message": "%b"}}' % message)
+    assert error.code == "context_length_exceeded"

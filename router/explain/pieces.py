@@ -21,6 +21,8 @@ BYTES_PER_TOKEN = 4
 TOOL, SYSTEM, USER, ASSISTANT, RESULT, TEXT = b"TSUARP"
 # An image or a file is its digest, and this filling. Its bytes say nothing of its tokens.
 MEDIA_FILLING = bytes(1000 * BYTES_PER_TOKEN)
+# No context holds so many, and each takes the room of its filling.
+MAX_MEDIA = 10_000
 
 _FRAME_BYTES = 18
 _OPENS = {kind: bytes([kind]).ljust(_FRAME_BYTES) for kind in b"TSUARP"}
@@ -50,6 +52,7 @@ class Prompt:
     # By the index of the last piece that it covers, each marker's lifetime. 0 is the default one.
     markers: dict[int, float] = field(default_factory=dict)
     _opens: bool = True
+    _media_count: int = 0
 
     def add_tools(self, tools: Any) -> None:
         for tool in _as_list(tools):
@@ -136,6 +139,9 @@ class Prompt:
         elif _MEDIA_KEYS.isdisjoint(block):
             self._put(kind, _json(block))
         else:
+            self._media_count += 1
+            if self._media_count > MAX_MEDIA:
+                raise ValueError(f"a request may have at most {MAX_MEDIA:,} images and files")
             digest = xxh3_64_hexdigest(_json(block))
             self._put(kind, f"[media {digest}]".encode() + MEDIA_FILLING)
 

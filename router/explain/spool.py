@@ -7,6 +7,7 @@ from typing import IO
 
 import msgspec
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
 from warmroute.router.explain.entries import Entry, find_entry, read_time
 from warmroute.router.explain.lines import BadLine, Row, read_rows
@@ -98,7 +99,9 @@ class Spool:
             options = body.get("prompt_cache_options")
             needs_markers = isinstance(options, dict) and options.get("mode") == "explicit"
             lifetime_s = asked_lifetime_s(body)
-        salt, file = str(body.get("cache_salt") or ""), len(self.names) - 1
+        # Each prompt of a batch has a copy.
+        salt = xxh3_64_hexdigest(str(body["cache_salt"]).encode()) if body.get("cache_salt") else ""
+        file = len(self.names) - 1
         usage = entry.usage if len(prompts) == 1 else (None, None, None)
         for prompt in prompts:
             shape = prompt.pieces, prompt.markers, needs_markers, lifetime_s

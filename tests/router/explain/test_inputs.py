@@ -1,5 +1,6 @@
 import gzip
 import json
+import random
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -7,6 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.bodies import BODIES
+from tests.support.mutations import Mutator
 from tests.support.request_logs import MARKER, as_lines, explained, log
 from warmroute.router.explain import cache
 from warmroute.router.explain.lines import LogError
@@ -218,3 +221,26 @@ def test_the_differences_turn_one_text_into_the_other(now, was):
     for span in reversed(differences(now, was)):
         made[span.was_start : span.was_end] = now[span.start : span.end]
     assert made == now
+
+
+def test_a_request_has_a_limit_of_media(monkeypatch):
+    monkeypatch.setattr("warmroute.router.explain.pieces.MAX_MEDIA", 3)
+    rows = [{"messages": [{"role": "user", "content": [{"image": "a"}] * n}]} for n in (3, 4)]
+    with pytest.raises(LogError, match="line 2: a request may have at most 3 images"):
+        explained(rows)
+
+
+def test_damaged_rows_of_any_dialect_are_explained_or_refused():
+    rng, usage = random.Random(0), {"prompt_tokens": 500, "completion_tokens": 3}
+    rows = [{"time": "2026-01-31T09:30:00Z", "body": body, "usage": usage} for _, body in BODIES]
+    mutated, outcomes = Mutator(rng, rows), set()
+    for row in rng.choices(rows, k=300):
+        try:
+            report = explained(b"\n".join(mutated(row, spaced=False) for _ in range(2)))
+        except LogError as error:
+            assert "line" in str(error) or "holds no requests" in str(error)
+            outcomes.add("refused")
+        else:
+            assert 0 <= report.hit_share <= report.prefix_cache_hit_share <= 1
+            outcomes.add("explained")
+    assert outcomes == {"refused", "explained"}

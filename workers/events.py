@@ -63,8 +63,12 @@ def encode_batch(events: Sequence[Event]) -> bytes:
 
 def decode_batch(payload: bytes) -> list[Event]:
     """The events of one batch, less those of unknown types. Raises ValueError if it is garbled."""
+    try:
+        batch = msgspec.msgpack.decode(payload, type=_Batch)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
     events = []
-    for fields in msgspec.msgpack.decode(payload, type=_Batch).events:
+    for fields in batch.events:
         tag = fields.get("type") if isinstance(fields, dict) else next(iter(fields), None)
         if (kind := _TYPES.get(str(tag))) is None:
             continue

@@ -213,6 +213,8 @@ def _arguments(settings: VllmSettings, folder: Path, port: int) -> list[str]:
 
 def _environment(settings: VllmSettings) -> dict[str, str]:
     return {
+        # vLLM's default is OpenAI's 4, and Anthropic's and Gemini's clients may send more.
+        "VLLM_MAX_STOP_STRINGS": "32",
         **os.environ,
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",

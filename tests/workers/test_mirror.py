@@ -212,3 +212,34 @@ async def test_under_random_load_it_never_claims_too_much_and_converges_after_a_
                 await asyncio.sleep(0)
     await cancel(running)
     assert all(agreements[:100]) and not agreements[100] and all(agreements[200:])
+
+
+def test_a_batch_nested_without_end_is_garbled():
+    with pytest.raises(ValueError, match="nested too deeply"):
+        decode_batch(b"\x92\x00" + b"\x91" * 100_000)
+
+
+BLOCKS = st.lists(st.integers(0, 5), max_size=3)
+PLACES = {"medium": st.sampled_from([None, "CPU"]), "group_idx": st.sampled_from([None, None, 1])}
+EVENTS = st.builds(lambda blocks, **place: removed(*blocks, **place), BLOCKS, **PLACES) | st.builds(
+    lambda blocks, **fields: stored(*blocks, **fields),
+    BLOCKS,
+    parent=st.none() | st.integers(0, 5),
+    session_id=st.sampled_from([None, RELEARN_SESSION]),
+    extra_keys=st.sampled_from([None, [["salt"]], [None, [PICTURE]]]),
+    **PLACES,
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.lists(st.lists(EVENTS, max_size=3), max_size=8))
+def test_the_changes_add_up_to_the_mirror_even_if_blocks_are_their_own_ancestors(batches):
+    mirror, told = mirror_after(), set()
+    for batch in batches:
+        generation, changes = mirror.generation, mirror.apply(batch)
+        if mirror.generation != generation:
+            told.clear()
+        for tier, change in changes.items():
+            assert all(((tier, each) in told) != resident for each, resident in change.items())
+            told ^= {(tier, each) for each in change}
+        assert told == {(tier, each) for tier, held in mirror.resident.items() for each in held}

@@ -23,7 +23,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from warmroute.benchmarks import overhead_start
+from warmroute.benchmarks import MODEL, overhead_start
 from warmroute.benchmarks.bare_relay import bare_relay
 from warmroute.benchmarks.local_fleet import LocalFleet, local_fleet
 from warmroute.benchmarks.overhead_cases import CASES, Case, ChatWriter, Post
@@ -32,7 +32,6 @@ from warmroute.benchmarks.overhead_stalls import CHUNKS_PER_PROMPT, stalls_s
 from warmroute.benchmarks.peer_programs import PROGRAMS, peer_program
 from warmroute.benchmarks.stub_engine import run_stub
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS, DIRECT = "warmroute", "direct"
 REPLICA, AGENTS = "(replica)", "(agents)"
 BARE, TOKENIZER = "(bare)", "(tokenizer)"

@@ -7,9 +7,9 @@ import time
 from warmroute.benchmarks.local_fleet import WARMROUTE, local_fleet
 
 
-def help_s(runs: int = 5) -> float:
+def help_s() -> float:
     times_s = []
-    for _ in range(runs):
+    for _ in range(5):
         started_s = time.perf_counter()
         subprocess.run([*WARMROUTE, "--help"], stdout=subprocess.DEVNULL, check=True)
         times_s.append(time.perf_counter() - started_s)

@@ -22,10 +22,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from warmroute.benchmarks import MODEL
 from warmroute.benchmarks.large.gate import OUTPUT_TOKENS, run_gated
 from warmroute.benchmarks.local_fleet import local_fleet
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # By the name that the engines are served under.
 _CACHE_TOKENS = {"streams": 1 << 25, "queue": 4096}
 _USUAL_OPEN_FILES = 1024

@@ -24,9 +24,9 @@ import psutil
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
+from warmroute.benchmarks import MODEL
 from warmroute.benchmarks.local_fleet import LocalFleet, local_fleet
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORKERS = 3
 # Ten times the default's pace, so that a few workers take enough text to fill the router's caches.
 _PROFILE = {"prefill_token_s": 3.2e-6, "attention_s": 1e-10, "step_s": 0.02}

@@ -22,8 +22,8 @@ class _Prefix:
 
 
 class Traffic:
-    def __init__(self, workers: int, mean_tokens: int, seed: int = 0) -> None:
-        self.random = Random(seed)
+    def __init__(self, workers: int, mean_tokens: int) -> None:
+        self.random = Random(0)
         self._mean_blocks = mean_tokens / BLOCK_TOKENS
         self._systems = [self.blocks(self._length(0.25)) for _ in range(_SYSTEM_PROMPTS)]
         # What later prompts go on from: about a third of what the fleet can hold.

@@ -38,8 +38,6 @@ class Weights:
     eviction: float = 0.1
     # The loss of hits that the eviction guard tolerates, against the gain from a larger batch.
     guard: float = 0.7
-    # The guard yields to a job that has waited this many times its own prefill.
-    patience: float = 12.0
     # The part of a cache that long prompts leave free for short ones.
     headroom: float = 0.05
     late_binding: bool = True
@@ -66,7 +64,8 @@ class Costs:
             # A template's opening, cached on one worker, must not draw every new prompt there.
             elif work <= _SLIGHT_RATIO * ticket.work + _SLIGHT_WORK:
                 work = ticket.work * (1 - _HOME_DISCOUNT)
-        cost_s = work * (view.token_s * (1 + weights.stall * replies) + recompute * fleet_token_s)
+        token_s = view.token_s if replies else rates.idle_token_s(view.pace, now_s)
+        cost_s = work * (token_s * (1 + weights.stall * replies) + recompute * fleet_token_s)
         cost_s += self.decoding_s(ticket.job, view)
         if (missed := ticket.promised_tokens // view.block_size - ticket.held[view]) > 0:
             cost_s += _PROMISE * missed * view.block_size * fleet_token_s

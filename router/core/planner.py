@@ -25,6 +25,8 @@ _INTERLEAVING = 0.6
 # Once this many jobs have found no room, the longer ones behind them are not tried. As many again
 # are, if the guard must yield to them.
 _MOST_WITHOUT_ROOM = 6
+# The guard yields to a job that has waited this many times its own prefill.
+_PATIENCE = 12.0
 _BEFORE_ROOM = attrgetter("cost_s")
 _SHOWN_OFFERS = 8
 
@@ -194,7 +196,7 @@ class Round:
         return max(ticket.work, self._rates.request_work.value) * self._rates.pace.token_s
 
     def _is_overdue(self, ticket: Ticket) -> bool:
-        return self._now_s - ticket.arrived_s > self._weights.patience * self._own_s(ticket)
+        return self._now_s - ticket.arrived_s > _PATIENCE * self._own_s(ticket)
 
     def _takers(self, ticket: Ticket, views: Iterable[WorkerView]) -> list[WorkerView]:
         """Those of the open `views` that could take a job, were its work the least that it can."""

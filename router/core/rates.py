@@ -11,6 +11,11 @@ from math import exp, log
 _STEP = 0.02
 # A stall or a first compilation must not carry an estimate away.
 _MAX_LOG_ERROR = 1.0
+_FIRST_EVIDENCE = 0.1
+# Paces this close to the fleet's are taken for noise.
+_SAME_PACE = 1.15
+# Each sample makes a slow pace credible for the length of this many more replies.
+_CREDIT_REPLIES = 10
 
 
 @dataclass(slots=True)
@@ -31,6 +36,7 @@ class Pace:
 
     token_s: float = 32e-6
     evidence: float = 0.0
+    learned_s: float = 0.0
 
     def learn(self, log_error: float, weight: float) -> None:
         self.evidence += weight
@@ -62,6 +68,15 @@ class Rates:
         mean_context = (cached_tokens + prompt_tokens) / 2
         return (prompt_tokens - cached_tokens) * (1 + self.attention * mean_context)
 
+    def idle_token_s(self, pace: Pace, now_s: float) -> float:
+        """The pace by which to choose an idle worker. One that seems slow gets no requests, and so
+        no chance to prove otherwise, unless its reputation fades."""
+        fleet_s = self.pace.token_s
+        fades_s = pace.learned_s + _CREDIT_REPLIES * pace.evidence * self.decode_s.value
+        is_slow = pace.token_s > _SAME_PACE * fleet_s and now_s < fades_s
+        is_fast = pace.evidence and _SAME_PACE * pace.token_s < fleet_s
+        return pace.token_s if is_slow or is_fast else fleet_s
+
     def learn_prefill(
         self, pace: Pace, cached_tokens: int, prompt_tokens: int, other_work: float, took_s: float
     ) -> None:
@@ -69,15 +84,16 @@ class Rates:
         own = self.work(cached_tokens, prompt_tokens)
         total = self.fixed_work + own + other_work
         if not pace.evidence:
-            pace.token_s, pace.evidence = took_s / total, 0.1
+            pace.token_s, pace.evidence = took_s / total, _FIRST_EVIDENCE
             if not self.pace.evidence:
                 self.pace = Pace(pace.token_s, pace.evidence)
             return
         # Each term answers for the error by its part of the whole.
-        error = min(max(log(took_s / (total * pace.token_s)), -_MAX_LOG_ERROR), _MAX_LOG_ERROR)
+        found = log(took_s / (total * pace.token_s))
+        error = min(max(found, -_MAX_LOG_ERROR), _MAX_LOG_ERROR)
         fixed_part = self.fixed_work / total
         attention_part = (own - (prompt_tokens - cached_tokens)) / total
-        pace.learn(error, 1 - fixed_part)
+        pace.learn(min(found, error) if pace.evidence == _FIRST_EVIDENCE else error, 1 - fixed_part)
         self.pace.learn(log(pace.token_s / self.pace.token_s), 1 - fixed_part)
         # The bounds keep the terms from drifting apart under prompts that are all of one length.
         self.fixed_work = min(max(self.fixed_work * exp(5 * _STEP * error * fixed_part), 1), 1e6)

@@ -52,7 +52,7 @@ def survey(view: WorkerView, weights: Weights, rates: Rates, now_s: float) -> Sl
         ready_at_s = max(ticket.sent_s + fixed_s, view.free_at_s - fixed_s)
         if now_s < ready_at_s:
             slot.opens_at_s = min(slot.opens_at_s, ready_at_s)
-        elif now_s <= view.free_at_s + fixed_s:
+        elif now_s < view.free_at_s + fixed_s:
             slot.ready, slot.closes_at_s = True, view.free_at_s + fixed_s
             return slot
 

@@ -322,6 +322,7 @@ class WorkerView:
             cached = min(ticket.cached_tokens if cached_tokens is None else cached_tokens, tokens)
             took_s = prefilled_s - ticket.sent_s
             rates.learn_prefill(self.pace, cached, tokens, ticket.work_ahead, took_s)
+            self.pace.learned_s = now_s
 
     def _touch(self) -> None:
         self.changes += 1

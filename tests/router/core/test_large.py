@@ -87,6 +87,18 @@ def test_a_long_queue_is_refused_whole_when_the_last_worker_is_lost():
     assert {each.job for each in refusals} == waiting and len(waiting) > 300
 
 
+def test_a_worker_that_turns_at_this_very_moment_does_not_turn_again():
+    bench, turns = Bench(WORKERS), 0
+    bench.submit(job(("long", 8192)))
+    board = bench.scheduler._board
+    board.refresh(bench.now_s)
+    while board.turning.keys:
+        board.refresh(now_s := board.turning.least)
+        assert board.turning.least > now_s
+        turns += 1
+    assert turns == 3
+
+
 def test_a_job_asks_as_few_workers_in_a_fleet_ten_times_the_size(monkeypatch):
     asked, quote = [], WorkerView.quote
     monkeypatch.setattr(WorkerView, "quote", lambda *all: asked.append(all[0]) or quote(*all))

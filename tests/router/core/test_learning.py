@@ -2,6 +2,7 @@ from random import Random
 
 import pytest
 
+from tests.router.core.harness import Bench, job
 from warmroute.router.core.rates import Pace, Rates
 from warmroute.router.core.reuse import Reuse
 from warmroute.router.core.spans import Span
@@ -30,6 +31,26 @@ def test_prefill_time_is_learned_on_any_hardware(fixed_s, token_s, attention_s):
         for cached, tokens in ((0, 50), (0, 4000), (40_000, 42_000), (0, 60_000)):
             predicted_s = (rates.fixed_work + rates.work(cached, tokens)) * pace.token_s
             assert predicted_s == pytest.approx(true_s(slowness, cached, tokens), rel=0.2)
+
+
+def share_of_w0(slowness):
+    """Of the later cold prompts, sent one at a time. `slowness` is w0's, by its count of them."""
+    bench, jobs, served = Bench(2, 1 << 24), [job((number, 2048)) for number in range(200)], 0
+    for one in jobs:
+        bench.submit(one)
+        on_w0 = bench.where[one] == "w0"
+        bench.now_s += 0.1 * (slowness(served) if on_w0 else 1)
+        served += on_w0
+        bench.first_token(one)
+        bench.now_s += 0.5
+        bench.finish(one, 0, 50)
+    return bench.spread(jobs[50:])["w0"] / 150
+
+
+def test_an_idle_fleet_shuns_a_slow_worker_but_not_one_that_began_slowly():
+    assert share_of_w0(lambda _: 3) < 0.06
+    assert 0.3 < share_of_w0(lambda served: 1 if served else 10) < 0.7
+    assert 0.3 < share_of_w0(lambda _: 1.05) < 0.7
 
 
 def learn_returns(pause_s):

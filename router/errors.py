@@ -1,5 +1,8 @@
 """Errors that a client is told about."""
 
+# A message may quote a name from the request, which can be as long as the body.
+_MAX_CHARS = 4000
+
 
 class ApiError(Exception):
     """A request's failure, which a dialect puts in its own shape. The message is safe to send."""
@@ -16,6 +19,8 @@ class ApiError(Exception):
         field: str | None = None,
         retry_after_s: float | None = None,
     ) -> None:
+        if len(message) > _MAX_CHARS:
+            message = f"{message[: _MAX_CHARS // 2]} ... {message[-_MAX_CHARS // 4 :]}"
         super().__init__(message)
         self.status = status
         self.message = message

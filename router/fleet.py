@@ -1,9 +1,9 @@
 """The router's view of its fleet: which agents it follows, and which models they serve."""
 
 import asyncio
-from collections.abc import Collection, Coroutine, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 
@@ -18,6 +18,7 @@ from warmroute.router.errands import run_errand
 from warmroute.router.errors import ApiError
 from warmroute.router.link import Link, NameTaken
 from warmroute.router.pool import Pool
+from warmroute.router.tasks import Tasks
 from warmroute.router.team import Team
 
 # One timer serves every link and call, so neither heartbeats nor chunks have to set one.
@@ -71,8 +72,8 @@ class Fleet:
         self._unheard: set[Link] = set()
         self._joining_since_s: float | None = monotonic()
         self._openings: dict[Pool, asyncio.Task[None]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._spawn(self._tick())
+        self._tasks = Tasks()
+        self._tasks.spawn(self._tick())
 
     @property
     def ready(self) -> bool:
@@ -112,7 +113,7 @@ class Fleet:
             link.leaving = address not in addresses
         for address in set(addresses) - self._links.keys():
             link = Link(address, self._on_heartbeat, self._on_loss, self._trust, self._links)
-            self._links[address] = link, self._spawn(link.run())
+            self._links[address] = link, self._tasks.spawn(link.run())
             self._unheard.add(link)
         if self._unheard and not self.ready:
             self._joining_since_s = monotonic()
@@ -154,18 +155,10 @@ class Fleet:
         await self.team.close()
         for pool in self.pools.values():
             pool.dispatcher.close()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.close()
         for pool in self.pools.values():
             pool.connections.close_idle(longer_than_s=0)
         await self._session.close()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     async def _tick(self) -> None:
         while True:
@@ -204,7 +197,7 @@ class Fleet:
         self._on_loss(link)
 
     def _start_errand(self, pool: Pool, errand: Errand) -> None:
-        self._spawn(run_errand(pool, errand))
+        self._tasks.spawn(run_errand(pool, errand))
 
     def _on_heartbeat(self, link: Link, heartbeat: Heartbeat) -> None:
         if heartbeat.snapshot:
@@ -242,7 +235,7 @@ class Fleet:
         if pool is None:
             pool = Pool(name, self._limits, self._upkeep, self._start_errand, self.witnesses)
             self.pools[name] = pool
-            self._spawn(keep_checking(pool))
+            self._tasks.spawn(keep_checking(pool))
             if not self.team.leads:
                 pool.dispatcher.follow(self._leader)
         elif pool.workers or not worker.url:
@@ -252,7 +245,7 @@ class Fleet:
             self._openings[pool].cancel()
         names = (*worker.models, worker.model_source)
         template = next(filter(None, map(self._chat_templates.get, names)), None)
-        self._openings[pool] = self._spawn(pool.open_reader(self._session, template))
+        self._openings[pool] = self._tasks.spawn(pool.open_reader(self._session, template))
         return pool
 
     def _list_models(self) -> None:

@@ -1,10 +1,13 @@
 """Serves a dialect's `Request` for a tenant, with or without a client to answer."""
 
+import asyncio
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from random import getrandbits
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
 from warmroute.protos import digest
@@ -19,11 +22,18 @@ from warmroute.router.marks import as_marks
 from warmroute.router.metrics import Metrics
 from warmroute.router.outlet import Outlet
 from warmroute.router.prompt import Prompt, PromptError, PromptReader
+from warmroute.router.prompt.request import HURRIED_BYTES
 from warmroute.router.tenants import Tenant
 from warmroute.router.tenants.media import with_own_media
 
 if TYPE_CHECKING:
     from warmroute.router.regions.regions import Regions
+
+
+async def _own_media(request: Request, salt: str) -> Mapping[str, Raw]:
+    if request.body_bytes > HURRIED_BYTES:
+        return await asyncio.to_thread(with_own_media, request.fields, salt)
+    return with_own_media(request.fields, salt)
 
 
 @dataclass(slots=True)
@@ -48,7 +58,7 @@ class Gateway:
         salt = tenant.salt(request.client_salt)
         # The region where a guest entered has done this.
         if salt and not tenant.is_guest:
-            request.fields = with_own_media(request.fields, salt)
+            request.fields = await _own_media(request, salt)
         prompt = await self._read(model, salt, request)
         job = self._job(tenant, model, request, prompt)
         job.outline = outline(request, reply, prompt, salt, job, arrived_s)
@@ -95,7 +105,7 @@ class Gateway:
         """The prompt's tokens. With media, or far past the context, it is an estimate."""
         model = self.fleet.find(request.model)
         salt = tenant.salt(request.client_salt)
-        fields = with_own_media(request.fields, salt) if salt else request.fields
+        fields = await _own_media(request, salt) if salt else request.fields
         unmarked = replace(request, fields=fields, markers=())
         return (await self._read(model, salt, unmarked)).token_count
 

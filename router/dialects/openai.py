@@ -122,10 +122,15 @@ async def _get_model(visit: Visit) -> None:
 
 
 def _model_entry(fleet: Fleet, name: str) -> dict[str, Any]:
-    """With the two fields that vLLM adds and clients look for."""
+    """With the fields that vLLM adds and clients look for."""
     pool, adapter = fleet.find(name)
     entry = {"id": name, "object": "model", "created": _STARTED, "owned_by": "warmroute"}
-    return entry | {"parent": pool.name if adapter else None, "max_model_len": pool.context_tokens}
+    return entry | {
+        # Where a client finds the tokenizer, which an adapter shares with its model.
+        "root": pool.any_worker().model_source,
+        "parent": pool.name if adapter else None,
+        "max_model_len": pool.context_tokens,
+    }
 
 
 ROUTES = [

@@ -21,6 +21,7 @@ from warmroute.router.regions.summaries import SummaryExchange
 from warmroute.router.regions.terms import Agreement
 from warmroute.router.regions.trip import Trip
 from warmroute.router.store import Store
+from warmroute.router.tasks import Tasks
 from warmroute.router.tenants import Tenant, Tenants
 
 _TELL = "region_counts"
@@ -43,7 +44,7 @@ class Regions:
         }
         self._expires_s = tls.validity(settings)[1].timestamp()
         gateway.metrics.registry.register(RegionMetrics(self.peers.values(), self._expires_s))
-        self._team = fleet.team
+        self._team, self._tasks = fleet.team, Tasks()
         # On the leader, which answers `/status`: what each other router's would show.
         self._reports: TTLCache[str, list[dict[str, Any]]] = TTLCache(_MAX_ROUTERS, 10 * BEAT_S)
         fleet.team.serve(_TELL, self._reports.__setitem__)
@@ -58,8 +59,9 @@ class Regions:
 
     async def start(self) -> None:
         await self._server.start()
-        self._tasks = [asyncio.create_task(peer.run(self._duties)) for peer in self.peers.values()]
-        self._tasks.append(asyncio.create_task(self._keep_reporting()))
+        for peer in self.peers.values():
+            self._tasks.spawn(peer.run(self._duties))
+        self._tasks.spawn(self._keep_reporting())
 
     async def close(self) -> None:
         self._service.stopping = True
@@ -68,9 +70,7 @@ class Regions:
             await asyncio.sleep(BEAT_S)
         # A region that is cut off would never take its leave.
         await asyncio.gather(stopping, self._server.stop(2 * BEAT_S))
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.close()
 
     def open_to(self, tenant: Tenant) -> frozenset[str]:
         """The other regions that a request may go to now. One that came from there stays here."""

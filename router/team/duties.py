@@ -1,7 +1,6 @@
 """What a router does for its team: as a follower, as the leader, and as it changes between them."""
 
 import asyncio
-from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -12,6 +11,7 @@ import msgspec
 from warmroute.router.core.leases import Lease
 from warmroute.router.errors import ApiError
 from warmroute.router.fleet import Fleet
+from warmroute.router.tasks import Tasks
 from warmroute.router.team.follower import Following
 from warmroute.router.team.leader import Leading
 from warmroute.router.team.ledger import Bookkeeper, Copy, Ledger, copy_of, lasting, restore
@@ -37,21 +37,15 @@ class Duties:
         # These two outlast the leader that sent them.
         self.ledger: Ledger | None = None
         self._orders = _Orders()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         team.on_follow.append(self._welcome)
         team.on_leave.append(self._see_off)
         team.on_leader.append(self._turn)
         team.serve("take_lease", self._take_lease)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
     def _welcome(self, wire: Wire) -> None:
         leading = Leading(wire, self._fleet)
-        self._followers[wire] = leading, self._spawn(self._keep_informed(wire, leading))
+        self._followers[wire] = leading, self._tasks.spawn(self._keep_informed(wire, leading))
 
     def _see_off(self, wire: Wire) -> None:
         leading, informing = self._followers.pop(wire)
@@ -60,7 +54,7 @@ class Duties:
 
     async def _keep_informed(self, wire: Wire, leading: Leading) -> None:
         # Apart, because copying a lease may wait for a tokenizer or for a router that hangs.
-        copying = self._spawn(self._keep_ledger(wire))
+        copying = self._tasks.spawn(self._keep_ledger(wire))
         sent = None
         try:
             while True:
@@ -120,7 +114,7 @@ class Duties:
 
     def _stand_down(self) -> None:
         """The new leader may have been leading another part of the region, without these leases."""
-        self._spawn(self._hand_over(list(lasting(self._fleet))))
+        self._tasks.spawn(self._hand_over(list(lasting(self._fleet))))
         self._fleet.leaders_agents = self._fleet.agents
         for pool in self._fleet.pools.values():
             for lease in pool.dispatcher.scheduler.leases:

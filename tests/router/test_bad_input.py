@@ -35,12 +35,14 @@ async def test_malformed_requests_are_told_the_cause(fleet):
         (json.dumps(chat(messages="hello")), 400, "messages"),
         (json.dumps(chat(priority="high")), 400, "priority"),
         (json.dumps(chat(model="no-such-model")), 404, "`no-such-model` does not exist"),
+        (json.dumps(chat(model="m" * 100_000)), 404, "m` does not exist"),
         (json.dumps(chat(" word" * 1000)), 400, "maximum context length is 1000"),
         (json.dumps(chat(" word" * 200_000, stream=True)), 400, "maximum context length is 1000"),
     ]
     for body, status, cause in cases:
         got_status, message = await refusal(fleet, CHAT, body)
         assert got_status == status and cause in message, (body[:80], got_status, message)
+        assert len(message) <= 4000
     assert not worker.tap.requests
     assert await fleet.metric("requests_total") == len(cases)
     assert "no-such-model" not in (await fleet.get("/metrics"))[1]

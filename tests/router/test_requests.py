@@ -80,6 +80,7 @@ async def test_each_model_alias_and_adapter_goes_to_a_worker_that_has_it(fleet):
     listed = {model.id: model.parent async for model in fleet.client.models.list()}
     assert listed == {"org/a": None, "short": None, "sql": "org/a", "b": None}
     assert (await fleet.client.models.retrieve("org/a")).max_model_len == 1000
+    assert (await fleet.client.models.retrieve("short")).root == MODEL
     for model, workers in {"short": {"w0", "w1"}, "sql": {"w1"}, "b": {"w2"}}.items():
         for _ in range(4):
             assert (await fleet.serve(**chat(new_text(), model=model))).worker in workers

@@ -49,7 +49,14 @@ def main(port: int, engine_url: str) -> None:
         await send({"type": "http.response.body", "body": b""})
 
     tune_process()
-    uvicorn.run(relay, port=port, lifespan="off", log_config=None, proxy_headers=False)
+    uvicorn.run(
+        relay,
+        port=port,
+        lifespan="off",
+        log_config=None,
+        proxy_headers=False,
+        timeout_keep_alive=3600,
+    )
 
 
 if __name__ == "__main__":

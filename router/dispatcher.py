@@ -65,6 +65,8 @@ class Dispatcher:
         """`start_errand` must see to it that the errand's job is finished."""
         self.scheduler = RegionScheduler(limits, upkeep)
         self.leads = True
+        # While set, jobs are taken in and none is placed.
+        self.paused = False
         # How many placements this router has made.
         self.placed = 0
         self._leader: Leader | None = None
@@ -214,7 +216,7 @@ class Dispatcher:
             self._timer.cancel()
 
     def _poll(self, now_s: float) -> None:
-        if self._closed or not self.leads:
+        if self._closed or self.paused or not self.leads:
             return
         for decision in self.scheduler.poll(now_s):
             if isinstance(decision, Errand):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from signal import SIGCONT, SIGSTOP
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import psutil
@@ -142,12 +142,20 @@ async def _kill_router(leads: bool, episode: Episode) -> None:
             if each.status == psutil.CONN_ESTABLISHED and each.pid in (victim.pid, None)
         }
 
+    def listeners() -> int:
+        sockets = (each for each in psutil.net_connections("tcp4") if each.laddr)
+        return sum(s.status == psutil.CONN_LISTEN and s.laddr[1:] == (port,) for s in sockets)
+
     await episode.streams(lambda call: call.address in clients())
     # It is stopped first, so that it takes no connection between the list and its death.
     victim.suspend()
     addresses = clients()
+    listening = listeners()
     victim.kill()
     killed_s = monotonic()
+    # No client moves until its socket has gone, which the kernel would go on connecting them to.
+    while listeners() >= listening and monotonic() < killed_s + 5:
+        sleep(0.001)
     episode.caught = [c for c in episode.calls if c.ended_s is None and c.address in addresses]
     episode.doomed = lambda call: call.disconnected and call in episode.caught
     known = {router["pid"] for router in routers}

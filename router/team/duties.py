@@ -18,6 +18,9 @@ from warmroute.router.team.ledger import Bookkeeper, Copy, Ledger, copy_of, last
 from warmroute.router.team.team import TICK_S
 from warmroute.router.team.wire import Wire
 
+# The longest that a new leader waits to hear what the other routers have in flight.
+_REPORT_S = 1.0
+
 
 class _Orders(msgspec.Struct):
     """What the leader has decided about workers. The last two are by pool."""
@@ -38,10 +41,12 @@ class Duties:
         self.ledger: Ledger | None = None
         self._orders = _Orders()
         self._tasks = Tasks()
+        self._unheard: set[str] = set()
         team.on_follow.append(self._welcome)
         team.on_leave.append(self._see_off)
         team.on_leader.append(self._turn)
         team.serve("take_lease", self._take_lease)
+        team.serve("reported", self._hear_from)
 
     def _welcome(self, wire: Wire) -> None:
         leading = Leading(wire, self._fleet)
@@ -96,6 +101,7 @@ class Duties:
             self.following, self.ledger = Following(wire, self._fleet), Ledger(wire)
             wire.handlers["orders"] = partial(self._obey_if_leader, wire)
         self._fleet.follow(self.following)
+        self._team.tell_leader("reported", self._team.address)
         if led:
             self._stand_down()
 
@@ -106,11 +112,21 @@ class Duties:
     def _take_over(self) -> None:
         for copy, expires_s in self.ledger.copies.values() if self.ledger else ():
             restore(self._fleet, copy, expires_s)
+        # Until they report, their workers would seem idle, and be sent the whole queue.
+        self._unheard = set(self._team.peers)
+        asyncio.get_running_loop().call_later(_REPORT_S, self._hear_from, *self._unheard)
         for name, pool in self._fleet.pools.items():
+            pool.dispatcher.paused = bool(self._unheard)
             pool.dispatcher.set_ejected(frozenset())
             pool.dispatcher.drain(pool.workers.keys() & self._orders.draining.get(name, ()))
         self.ledger, self._orders = None, _Orders()
         self._fleet.lead()
+
+    def _hear_from(self, *addresses: str) -> None:
+        self._unheard.difference_update(addresses)
+        for pool in self._fleet.pools.values() if not self._unheard else ():
+            pool.dispatcher.paused = False
+            pool.dispatcher.poll()
 
     def _stand_down(self) -> None:
         """The new leader may have been leading another part of the region, without these leases."""

@@ -35,14 +35,12 @@ async def test_malformed_requests_are_told_the_cause(fleet):
         (json.dumps(chat(messages="hello")), 400, "messages"),
         (json.dumps(chat(priority="high")), 400, "priority"),
         (json.dumps(chat(model="no-such-model")), 404, "`no-such-model` does not exist"),
-        (json.dumps(chat(model="m" * 100_000)), 404, "m` does not exist"),
         (json.dumps(chat(" word" * 1000)), 400, "maximum context length is 1000"),
         (json.dumps(chat(" word" * 200_000, stream=True)), 400, "maximum context length is 1000"),
     ]
     for body, status, cause in cases:
         got_status, message = await refusal(fleet, CHAT, body)
         assert got_status == status and cause in message, (body[:80], got_status, message)
-        assert len(message) <= 4000
     assert not worker.tap.requests
     assert await fleet.metric("requests_total") == len(cases)
     assert "no-such-model" not in (await fleet.get("/metrics"))[1]
@@ -56,6 +54,12 @@ async def test_a_large_body_is_served_unless_it_has_too_many_values(fleet, worke
     async with fleet.http.post(fleet.url + path, json=chat([part] + [0] * 2**21)) as reply:
         assert reply.status == 400
         assert "commas and brackets" in (await reply.json())["error"]["message"]
+
+
+async def test_an_error_quotes_little_of_a_long_name(fleet, worker):
+    body = {"model": MODEL, "input": [{"type": "x" * 100_000}]}
+    status, message = await refusal(fleet, "/v1/responses", json.dumps(body))
+    assert status == 400 and "xxx ... xxx" in message and len(message) <= 4000
 
 
 async def test_no_depth_of_nesting_is_a_server_error(fleet, worker):

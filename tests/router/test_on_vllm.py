@@ -17,7 +17,6 @@ REQUESTS = 300
 class Heard:
     """The blocks that heartbeats have told the router of."""
 
-    stored: int = 0
     removed: int = 0
 
 
@@ -26,7 +25,6 @@ def listen(pool, heard):
 
     def counting(name, heartbeat):
         observe(name, heartbeat)
-        heard.stored += sum(len(change.stored) for change in heartbeat.changes)
         heard.removed += sum(len(change.removed) for change in heartbeat.changes)
 
     pool.dispatcher.observe = counting
@@ -103,11 +101,9 @@ async def test_predicted_cached_tokens_equal_the_engines_while_they_evict(engine
     while sum(len(results[model]) for model in results if model != "other") < REQUESTS:
         at = rng.randrange(len(models))
         model, session = models[at], sessions[at]
-        base = heard["other" if model == "other" else MODEL]
-        stored = base.stored
         served = await fleet.serve(**session.next_request(rng))
-        stored += served.prompt_tokens // 16 - served.cached_tokens // 16
-        await eventually(lambda base=base, stored=stored: base.stored >= stored)
+        view = fleet.router.fleet.find(model).pool.workers[served.worker]
+        await eventually(lambda view=view: not view._promised)
         results[model].append(served)
         if session.prompt_tokens and model != "other":
             whole_hits += served.cached_tokens >= session.prompt_tokens - 32

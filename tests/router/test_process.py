@@ -11,16 +11,26 @@ from aiohttp import web
 
 from tests.support.fleet import CHAT, chat, new_text, run_fleet
 from tests.support.watching import eventually
+from warmroute.protos import digest
 from warmroute.router.core import returns
+from warmroute.router.diagnosis import journal
 from warmroute.router.prompt import local
+from warmroute.router.prompt.digester import nothing_digested
 from warmroute.router.prompt.encoder import Encoder
 
 
-async def test_memory_levels_off_under_endless_unique_prompts(fleet, monkeypatch):
+@pytest.fixture
+def small_bounds(monkeypatch):
     monkeypatch.setattr(local, "CONVERSATION_BYTES", 100_000)
     monkeypatch.setattr(local, "DIGEST_BYTES", 50_000)
     monkeypatch.setattr(returns, "_CONVERSATIONS", 50)
     monkeypatch.setattr(returns, "_WATCHED", 20)
+    monkeypatch.setattr(journal, "HISTORY_BYTES", 50_000)
+    monkeypatch.setattr(journal, "_FORGET_BYTES", 5000)
+    monkeypatch.setattr(journal, "RECENT_REQUESTS", 20)
+
+
+async def test_memory_levels_off_under_endless_unique_prompts(small_bounds, fleet):
     worker = await fleet.add_worker("w0", cache_tokens=4096)
 
     async def held_bytes_after(requests):
@@ -33,6 +43,9 @@ async def test_memory_levels_off_under_endless_unique_prompts(fleet, monkeypatch
                     await reply.read()
         await fleet.drained()
         worker.tap.requests.clear()
+        for cached in (digest.seed, nothing_digested):
+            assert cached.cache_info().maxsize <= 4096
+            cached.cache_clear()
         gc.collect()
         ours = [tracemalloc.Filter(True, f"*/{folder}/*") for folder in ("router", "protos")]
         traces = tracemalloc.take_snapshot().filter_traces(ours).traces
@@ -94,7 +107,7 @@ async def test_a_client_that_does_not_read_holds_back_its_engine(fleet, worker):
 
 
 async def test_an_unforeseen_failure_is_logged_without_the_prompt(caplog, monkeypatch):
-    def quote(kind, body):
+    def quote(kind, body, *_):
         raise KeyError(body)
 
     monkeypatch.setattr("warmroute.router.dialects.openai.read_request", quote)

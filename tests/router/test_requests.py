@@ -55,7 +55,12 @@ async def test_unknown_fields_reach_the_engine_but_controls_and_headers_do_not(f
     )
     assert worker.tap.last_body == body
     sent_headers, _ = worker.tap.requests[-1]
-    assert set(sent_headers) == {"Host", "Content-Type", "Content-Length", "X-Request-Id"}
+    assert {name.lower() for name in sent_headers} == {
+        "host",
+        "content-type",
+        "content-length",
+        "x-request-id",
+    }
 
 
 async def test_salts_and_adapters_never_share_a_prefix_and_aliases_do(fleet):

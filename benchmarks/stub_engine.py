@@ -100,33 +100,42 @@ class _Stub:
 
 
 @asynccontextmanager
+async def as_vllm(
+    card: dict[str, Any], capacity_blocks: int, route: web.RouteDef, sources: object = None
+) -> AsyncIterator[str]:
+    """Serves `route`, and the pages by which routers discover a vLLM."""
+    card = {"parent": None, "object": "model", "owned_by": "vllm"} | card
+    cache = f'block_size="{BLOCK_SIZE}",num_gpu_blocks="{capacity_blocks}"'
+    pages = {
+        "/health": b"",
+        "/version": encode({"version": "0.36.0"}),
+        "/v1/models": encode({"object": "list", "data": [card]}),
+        "/kv_event_sources": encode(sources or {}),
+        "/metrics": f"vllm:cache_config_info{{{cache}}} 1\n".encode(),
+    }
+
+    async def page(request: web.Request) -> web.Response:
+        return web.Response(body=pages[request.path], content_type="application/json")
+
+    app = web.Application(client_max_size=1 << 26)
+    app.add_routes([route, *(web.get(path, page) for path in pages)])
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()
+
+
+@asynccontextmanager
 async def run_stub(
     model: str, prompts: Mapping[int, Tokenized], token_s: float
 ) -> AsyncIterator[str]:
-    """Serves the chats in `prompts`, by `seed`, and the routes by which routers discover a vLLM."""
+    """Serves the chats in `prompts`, by `seed`."""
     async with run_publisher() as publisher:
-        card: dict[str, Any] = {"id": model, "root": model, "parent": None, "object": "model"}
-        card |= {"owned_by": "vllm", "max_model_len": CONTEXT_TOKENS}
+        card = {"id": model, "root": model, "max_model_len": CONTEXT_TOKENS}
         source = {"endpoint": publisher.endpoint, "replay_endpoint": publisher.replay_endpoint}
-        cache = f'block_size="{BLOCK_SIZE}",num_gpu_blocks="{_CAPACITY_BLOCKS}"'
-        pages = {
-            "/health": b"",
-            "/version": encode({"version": "0.36.0"}),
-            "/v1/models": encode({"object": "list", "data": [card]}),
-            "/kv_event_sources": encode({"0": source}),
-            "/metrics": f"vllm:cache_config_info{{{cache}}} 1\n".encode(),
-        }
-
-        async def page(request: web.Request) -> web.Response:
-            return web.Response(body=pages[request.path], content_type="application/json")
-
-        app = web.Application(client_max_size=1 << 26)
-        app.router.add_post("/v1/chat/completions", _Stub(model, prompts, token_s, publisher).chat)
-        app.add_routes([web.get(path, page) for path in pages])
-        runner = web.AppRunner(app, access_log=None)
-        await runner.setup()
-        try:
-            await web.TCPSite(runner, "127.0.0.1", 0).start()
-            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-        finally:
-            await runner.cleanup()
+        route = web.post("/v1/chat/completions", _Stub(model, prompts, token_s, publisher).chat)
+        async with as_vllm(card, _CAPACITY_BLOCKS, route, {"0": source}) as url:
+            yield url

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from msgspec.json import encode
 
-from warmroute.benchmarks.large.traffic import BLOCK_TOKENS
+from warmroute.benchmarks.stub_engine import BLOCK_SIZE, as_vllm
 
 OUTPUT_TOKENS = 5
 
@@ -23,13 +23,6 @@ async def run_gated(
 ) -> AsyncIterator[str]:
     """It has no KV events, and answers only streams. The router's probes get an empty reply."""
     card = {"id": name, "root": source, "max_model_len": 8192}
-    cache = f'block_size="{BLOCK_TOKENS}",num_gpu_blocks="{cache_tokens // BLOCK_TOKENS}"'
-    pages = {
-        "/health": b"",
-        "/version": encode({"version": "0.36.0"}),
-        "/v1/models": encode({"data": [card]}),
-        "/metrics": f"vllm:cache_config_info{{{cache}}} 1\n".encode(),
-    }
     head = {"id": "cmpl-0", "object": "text_completion", "created": 0, "model": name}
     usage = {"prompt_tokens": 250, "completion_tokens": OUTPUT_TOKENS, "total_tokens": 255}
 
@@ -39,9 +32,6 @@ async def run_gated(
     token = event(choices=[{"index": 0, "text": " word", "finish_reason": None}])
     last = event(choices=[{"index": 0, "text": " word", "finish_reason": "length"}])
     ending = token * (OUTPUT_TOKENS - 2) + last + event(choices=[], usage=usage)
-
-    async def page(request: web.Request) -> web.Response:
-        return web.Response(body=pages[request.path], content_type="application/json")
 
     async def complete(request: web.Request) -> web.StreamResponse:
         if not msgspec.json.decode(await request.read(), type=_Request).stream:
@@ -53,13 +43,6 @@ async def run_gated(
         await reply.write_eof(ending + b"data: [DONE]\n\n")
         return reply
 
-    app = web.Application()
-    app.add_routes([web.get(path, page) for path in pages])
-    app.router.add_post("/v1/completions", complete)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-    finally:
-        await runner.cleanup()
+    route = web.post("/v1/completions", complete)
+    async with as_vllm(card, cache_tokens // BLOCK_SIZE, route) as url:
+        yield url

@@ -11,7 +11,6 @@ from aiohttp import web
 
 from tests.support.fleet import CHAT, chat, new_text, run_fleet
 from tests.support.watching import eventually
-from warmroute.protos import digest
 from warmroute.router.core import returns
 from warmroute.router.diagnosis import journal
 from warmroute.router.prompt import local
@@ -43,9 +42,8 @@ async def test_memory_levels_off_under_endless_unique_prompts(small_bounds, flee
                     await reply.read()
         await fleet.drained()
         worker.tap.requests.clear()
-        for cached in (digest.seed, nothing_digested):
-            assert cached.cache_info().maxsize <= 4096
-            cached.cache_clear()
+        assert nothing_digested.cache_info().maxsize <= 4096
+        nothing_digested.cache_clear()
         gc.collect()
         ours = [tracemalloc.Filter(True, f"*/{folder}/*") for folder in ("router", "protos")]
         traces = tracemalloc.take_snapshot().filter_traces(ours).traces

@@ -26,7 +26,7 @@ POSITIVE = click.FloatRange(0, min_open=True)
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("trace", default="agents")
+@click.argument("trace")
 @click.option("--routers", type=click.IntRange(2), default=4)
 @click.option("--load", "loads", type=POSITIVE, multiple=True, default=(1.0, 1.25))
 @click.option("--speed", "speeds", type=POSITIVE, multiple=True)

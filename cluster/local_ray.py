@@ -52,6 +52,8 @@ def ray_environment() -> dict[str, str]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         # The router would be killed for memory that other programs use.
         "RAY_memory_monitor_refresh_ms": "0",
+        # At Ray's 15, any busy program on the machine would hold up the router and the engines.
+        "RAY_worker_niceness": "0",
         # A replica's code runs on its process's one event loop.
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         # The routers listen by themselves.

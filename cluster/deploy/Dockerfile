@@ -1,7 +1,7 @@
 # One image for every node of a cluster, and for `warmroute up` and `warmroute worker`.
 # It has not been built. From the repository's root:
 #
-#   docker build -f cluster/deploy/Dockerfile -t warmroute:0.1.0 .
+#   docker build -f cluster/deploy/Dockerfile -t warmroute:0.2.0 .
 #
 # `--build-arg EXTRAS=` leaves out vLLM, for routers in front of engines that run elsewhere.
 FROM python:3.12-slim-bookworm
@@ -21,6 +21,7 @@ USER 1000
 WORKDIR /home/warmroute
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_USAGE_STATS_ENABLED=0 \
+    RAY_worker_niceness=0 \
     HF_HUB_DISABLE_TELEMETRY=1
 
 CMD ["warmroute", "--help"]

@@ -54,7 +54,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: &image warmroute:0.1.0
+              image: &image warmroute:0.2.0
               envFrom: &secrets
                 - secretRef: {name: warmroute}
               resources:

@@ -127,6 +127,10 @@ def test_attaching_to_the_wrong_model_names_the_right_one(running):
         assert refused.output() == f"Error: {running['cold']} serves beta, not other\n"
 
 
+def test_the_router_runs_at_the_commands_own_priority(fleet):
+    assert fleet.router_process().nice() == fleet.processes()[0].nice()
+
+
 def test_everything_listens_on_loopback(fleet):
     assert_listen_on_loopback(fleet.processes())
 

@@ -1,7 +1,7 @@
 """A long run of unique prompts, disconnects and worker restarts, through a real `warmroute up`.
 
 It passes if the router's memory levels off and every count returns to zero. The router's bounded
-caches take some minutes to fill, so a short run may fail on memory alone. Linux only.
+caches take 30,000 requests to fill, so a short run fails on memory alone. Linux only.
 """
 
 import asyncio
@@ -171,7 +171,7 @@ def problems(soak: Soak) -> Sequence[str]:
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--minutes", type=click.FloatRange(0.1), default=20)
-@click.option("--rate", type=click.FloatRange(1), default=30, help="Requests a second.")
+@click.option("--rate", type=click.FloatRange(1), default=60, help="Requests a second.")
 @click.option("--restart-every", type=click.FloatRange(1), default=60, help="Seconds.")
 def main(minutes: float, rate: float, restart_every: float) -> None:
     model = {"model": MODEL, "engine": "sim", "workers": _WORKERS, "profile": _PROFILE}

@@ -1,11 +1,12 @@
 """A long run of unique prompts, disconnects and worker restarts, through a real `warmroute up`.
 
-It passes if the router's memory levels off and every count returns to zero. The router's bounded
+It passes if no request fails, memory levels off and every count returns to zero. The router's
 caches take 30,000 requests to fill, so a short run fails on memory alone. Linux only.
 """
 
 import asyncio
 import json
+import re
 import statistics
 import tempfile
 from collections import Counter
@@ -35,6 +36,7 @@ _SAMPLE_S = 2.0
 _MOST_GROWTH = 0.02
 _MOST_CLIENTS = 500
 _SETTLE_S = 90
+_ERROR = re.compile(r'"error".*?"message": ?"(.*?)"')
 _COUNTS = ("queued_requests", "worker_in_flight", "worker_running", "worker_waiting")
 _WORDS = "the of and to in is that for it as with was on be by at this have from or".split()  # noqa: SIM905
 
@@ -75,8 +77,8 @@ async def _ask(session: aiohttp.ClientSession, number: int, soak: Soak) -> None:
     patience_s = random.expovariate(10) if random.random() < 0.2 else None
     try:
         async with asyncio.timeout(patience_s), session.post(path, json=body) as reply:
-            failed = b'"error"' in await reply.read()
-            outcome = f"failed with {reply.status}" if failed else "served"
+            error = _ERROR.search(await reply.text())
+            outcome = f"failed with {reply.status} ({error[1]})" if error else "served"
     except TimeoutError:
         outcome = "timed out" if patience_s is None else "hung up"
     except aiohttp.ClientError as error:
@@ -162,6 +164,8 @@ def problems(soak: Soak) -> Sequence[str]:
     found = [f"{name} is {value:g}" for name, value in soak.counts.items()]
     if last_mb > (1 + _MOST_GROWTH) * before_mb:
         found.append(f"memory grew by {last_mb / before_mb - 1:.1%} in the last quarter")
+    if failed := soak.outcomes.total() - soak.outcomes["served"] - soak.outcomes["hung up"]:
+        found.append(f"{failed:,} requests failed")
     if not soak.restarts:
         found.append("no worker was restarted")
     if not soak.outcomes["served"]:

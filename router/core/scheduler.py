@@ -384,8 +384,8 @@ class Scheduler:
         leases = self._rebalancer.placed(ticket, view, now_s)
         # A blind worker's hit is not predicted, and is most often most of the prompt.
         hit = predicted or job.prompt_tokens or 1
-        saved_s = view.token_s * self.rates.work(0, hit) / hit
-        self._decisions.append(Placement(job, view.info.name, predicted, leases, most, saved_s))
+        token_s = view.token_s * self.rates.work(0, hit) / hit
+        self._decisions.append(Placement(job, view.info.name, predicted, leases, most, token_s))
         if self._queue and ticket.stored_blocks < len(ticket.digests):
             brought = ticket.digests[ticket.stored_blocks]
             self._revise(self._queue.missing(brought, _LOOK_AHEAD), now_s)

@@ -15,6 +15,7 @@ from warmroute.router.fleet import Fleet
 from warmroute.router.pool import Pool
 from warmroute.router.prompt import Content
 from warmroute.router.standing import Standing, Verdict
+from warmroute.router.tasks import Tasks
 from warmroute.router.team.codec import JOB, VERDICTS, DigestMemory, PackedDigests
 from warmroute.router.team.wire import Wire
 
@@ -71,7 +72,7 @@ class Leading:
         self._guests: dict[int, _Guest] = {}
         self._released: list[int] = []
         self._introduced: dict[str, WorkerInfo] = {}
-        self._early: set[asyncio.Task[None]] = set()
+        self._early = Tasks()
         self._handlers = {
             "submit": self._submit,
             "first_token": self._first_token,
@@ -127,9 +128,7 @@ class Leading:
         if pool in self._fleet.pools:
             self._admit(guest, self._fleet.pools[pool])
         elif not placed:
-            task = asyncio.create_task(self._admit_later(guest, pool))
-            self._early.add(task)
-            task.add_done_callback(self._early.discard)
+            self._early.spawn(self._admit_later(guest, pool))
 
     def _admit(self, guest: _Guest, pool: Pool) -> None:
         guest.pool = pool
